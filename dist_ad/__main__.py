@@ -1,0 +1,3 @@
+from dist_ad.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Timings of the code that jobs run, beside its peers."""

@@ -1,0 +1,1 @@
+"""Typed, layered settings. Nothing here imports torch."""

@@ -1,0 +1,75 @@
+"""Settings that every job has."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+AbsolutePath = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Runtime(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    #: auto is bf16 wherever the processor has instructions for it.
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    #: auto compiles on a GPU alone.
+    compile: bool | Literal["auto"] = "auto"
+    activation_checkpointing: bool = False
+
+
+class Training(Section):
+    epochs: PositiveInt
+    #: Takes the place of epochs.
+    steps: PositiveInt | None = None
+    #: Samples in one step, over all ranks.
+    batch_size: PositiveInt
+    #: The most samples that a rank takes at once; accumulation makes up the rest.
+    micro_batch_size: PositiveInt | None = None
+    learning_rate: PositiveFloat
+    final_learning_rate: PositiveFloat = 1e-5
+    schedule: Literal["exponential", "cosine"] = "exponential"
+    warmup_steps: NonNegativeInt = 0
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    max_gradient_norm: PositiveFloat | None = None
+
+    def total_steps(self, samples: int) -> int:
+        return self.steps or -(-self.epochs * samples // self.batch_size)
+
+
+class Checkpoints(Section):
+    every_minutes: PositiveFloat = 5
+    every_steps: PositiveInt | None = None
+    #: At least two, so that a damaged one has one to fall back on.
+    keep: int = Field(3, ge=2)
+
+
+class Logging(Section):
+    every_steps: PositiveInt = 20
+    #: How many times in a training to validate and draw pictures.
+    validations: PositiveInt = 10
+    validation_samples: PositiveInt = 4
+
+
+class JobSettings(Section):
+    job: str
+    size: Literal["demo", "small", "paper"] = "paper"
+    method: Literal["default", "paper"] = "default"
+    run_dir: AbsolutePath
+    seed: NonNegativeInt = 0
+    init_from: AbsolutePath | None = None
+    cluster: Literal["auto", "local"] = "auto"
+    ranks_per_node: PositiveInt = 1
+    engine: Literal["ddp"] = "ddp"
+    runtime: Runtime = Runtime()
+    checkpoints: Checkpoints = Checkpoints()
+    logging: Logging = Logging()

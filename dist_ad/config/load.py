@@ -1,0 +1,130 @@
+"""Builds settings from layers: defaults, the size preset, the method preset, the job file, then `key=value`."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
+
+from dist_ad.config.pet import PetJob
+from dist_ad.errors import UserError
+
+M = TypeVar("M", bound=BaseModel)
+Flat = dict[str, Any]
+
+MAX_FILE_BYTES = 1 << 20
+PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def bundled(name: str) -> Path:
+    """`jobs` or `configs`: inside the package in a wheel, beside it in a checkout."""
+    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Flat:
+    flat: Flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _nest(flat: Flat) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, name = key.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = value
+    return tree
+
+
+def _leaves(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key with its type."""
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from _leaves(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field.annotation
+
+
+def _check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
+    known = [key for key, _ in _leaves(schema)]
+    for key in layer:
+        if key in known:
+            continue
+        if inside := [name for name in known if name.startswith(f"{key}.")]:
+            raise UserError(f"{origin}: '{key}' is a section. Set one of its keys, such as '{inside[0]}'.")
+        misplaced = [name for name in known if name.endswith(f".{key.lower().rpartition('.')[2]}")]
+        close = difflib.get_close_matches(key.lower(), known, 1, 0.85)
+        nearest = close or difflib.get_close_matches(key.lower(), misplaced or known, 1, 0)
+        raise UserError(f"{origin}: unknown key '{key}'. Did you mean '{nearest[0]}'?")
+    return layer
+
+
+def read_yaml(path: Path) -> Flat:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file.")
+    try:
+        tree = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError, RecursionError, OSError) as error:
+        raise UserError(f"{path} is not valid YAML in UTF-8: {error}") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold 'key: value' lines.")
+    return flatten(tree)
+
+
+def parse_overrides(schema: type[BaseModel], overrides: Sequence[str]) -> Flat:
+    """Values stay text until their type is known, so that a path is never read as a number or a comment."""
+    types, layer = dict(_leaves(schema)), {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"'{override}' is not of the form key=value.")
+        _check_keys(schema, {key: text}, "command line")
+        value: Any = text
+        if text.lower() in ("null", "none") and type(None) in get_args(types[key]):
+            value = None
+        elif "tuple" in str(types[key]):
+            value = [item.strip() for item in text.strip("[]() ").split(",")]
+        layer[key] = value
+    return layer
+
+
+def build(schema: type[M], flat: Flat) -> M:
+    defaults = {name: field.default for name, field in schema.model_fields.items() if not field.is_required()}
+    try:
+        return schema.model_validate(_nest(flatten(to_jsonable_python(defaults)) | flat))
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"]))
+            given = f" (got {problem['input']!r})" if key and problem["type"] != "missing" else ""
+            problems.append(f"{key or 'settings'}: {problem['msg'].removeprefix('Value error, ')}{given}")
+        raise UserError("\n".join(problems)) from error
+
+
+def find_job(job: str) -> Path:
+    for path in (Path(job), bundled("jobs") / f"{job}.yaml"):
+        if path.is_file():
+            return path
+    names = ", ".join(sorted(path.stem for path in bundled("jobs").glob("*.yaml")))
+    raise UserError(f"There is no job file {job}. Give a YAML file, or one of: {names}.")
+
+
+def load_job(job: str, overrides: Sequence[str] = ()) -> PetJob:
+    path = find_job(job)
+    chosen = _check_keys(PetJob, read_yaml(path), str(path)) | parse_overrides(PetJob, overrides)
+    if chosen.get("job") != "pet_performer":
+        raise UserError(f"{path} must name its job: add 'job: pet_performer'.")
+    presets: Flat = {}
+    for axis in ("size", "method"):
+        preset = bundled("configs") / "pet" / axis / f"{chosen.get(axis)}.yaml"
+        if preset.is_file():
+            presets |= read_yaml(preset)
+    return build(PetJob, presets | chosen)

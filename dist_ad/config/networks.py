@@ -1,0 +1,50 @@
+"""The shapes of the networks. The defaults are the PET paper's."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from dist_ad.config.common import Section, Share
+
+
+class Codebook(Section):
+    #: Tokens are stored in 16 bits.
+    codes: int = Field(256, ge=2, le=32767)
+    dimension: PositiveInt = 128
+    first_decay: Share = 0.5
+    last_decay: Share = 0.99
+    #: A code that goes unused for this many steps is replaced.
+    revive_after_steps: PositiveInt = 100
+
+
+class VqganNetwork(Section):
+    #: One for each halving of the resolution.
+    widths: tuple[PositiveInt, ...] = Field((128, 128, 256), min_length=1, max_length=6)
+    residual_blocks: NonNegativeInt = 3
+    dropout: float = Field(0.05, ge=0, lt=1)
+    codebook: Codebook = Codebook()
+
+    @property
+    def stride(self) -> int:
+        return 2 ** len(self.widths)
+
+
+class DiscriminatorNetwork(Section):
+    width: int = Field(64, ge=2)
+    layers: PositiveInt = 3
+
+
+class PerformerNetwork(Section):
+    layers: PositiveInt = 16
+    heads: PositiveInt = 8
+    width: PositiveInt = 256
+    head_size: PositiveInt = 64
+    feed_forward_ratio: PositiveInt = 4
+    attention: Literal["favor", "exact"] = "favor"
+    features: PositiveInt = 256
+    #: null keeps the first draw.
+    redraw_every_steps: PositiveInt | None = 100
+    #: false is the PET-only model.
+    use_ct: bool = True
+    #: Add the CT at and around each position to the input, beside cross-attention.
+    local_ct: bool = True

@@ -1,0 +1,211 @@
+"""Settings of the PET/CT job. The defaults are `size=paper`; configs/pet holds the other presets."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from dist_ad.config.common import AbsolutePath, JobSettings, Runtime, Section, Share, Training, absolute
+from dist_ad.config.networks import DiscriminatorNetwork, PerformerNetwork, VqganNetwork
+
+PHANTOMS = "phantoms"
+MAX_FIELD_OF_VIEW_VOXELS = 512**3
+
+Shape = tuple[PositiveInt, PositiveInt, PositiveInt]
+Kernel = Literal["exponential", "gaussian", "tophat", "epanechnikov", "linear", "cosine"]
+
+
+class Phantoms(Section):
+    train: PositiveInt = 64
+    val: PositiveInt = 8
+    test: PositiveInt = 8
+    spacing_mm: float = Field(10, ge=2, le=40)
+
+
+class Data(Section):
+    source: Annotated[str, Field(min_length=1), AfterValidator(lambda s: s if s == PHANTOMS else absolute(s))]
+    #: Train only on scans that are known to be free of lesions.
+    normal_only: bool = False
+    #: Shares of the patients, where the source has no split folders.
+    val_share: float = Field(0.13, gt=0, lt=0.5)
+    test_share: float = Field(0.12, ge=0, lt=0.5)
+    #: Carry on without the cases that cannot be read.
+    skip_bad_cases: bool = False
+    phantoms: Phantoms = Phantoms()
+
+
+class FieldOfView(Section):
+    """The model's grid. Its axes run to the patient's right, front and head."""
+
+    shape: Shape = (208, 168, 216)
+    spacing_mm: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (2.7, 2.7, 3.3)
+
+    @model_validator(mode="after")
+    def _fits_in_memory(self) -> Self:
+        if math.prod(self.shape) > MAX_FIELD_OF_VIEW_VOXELS:
+            raise ValueError(f"shape holds more than {MAX_FIELD_OF_VIEW_VOXELS:,} voxels")
+        return self
+
+
+class Intensity(Section):
+    """How SUV and HU map to the networks' range of 0 to 1."""
+
+    suv_scale: Literal["log", "linear"] = "log"
+    suv_ceiling: PositiveFloat = 15
+    hu_limit: PositiveFloat = 1000
+
+
+class Augmentation(Section):
+    #: The chance of each effect.
+    probability: Share = 0.5
+    shift_mm: NonNegativeFloat = 12
+    zoom: float = Field(0.05, ge=0, lt=0.5)
+    elastic_mm: NonNegativeFloat = 6
+    #: The next three are on the networks' scale of 0 to 1.
+    noise: NonNegativeFloat = 0.005
+    intensity_shift: NonNegativeFloat = 0.01
+    contrast: float = Field(0.08, ge=0, lt=1)
+    blur_voxels: NonNegativeFloat = 0.5
+
+
+class Lpips(Section):
+    network: Literal["alex", "vgg"] = "alex"
+    #: A local file of that network's ImageNet weights, in place of the download.
+    weights: AbsolutePath | None = None
+    slice_share: float = Field(0.5, gt=0, le=1)
+
+
+class LossWeights(Section):
+    pixel: NonNegativeFloat = 1
+    spectral: NonNegativeFloat = 1
+    lpips: NonNegativeFloat = 0.001
+    commitment: NonNegativeFloat = 0.25
+    adversarial: NonNegativeFloat = 0.005
+
+
+class Vqgan(Section):
+    network: VqganNetwork = VqganNetwork()
+    discriminator: DiscriminatorNetwork = DiscriminatorNetwork()
+    discriminator_rate_ratio: PositiveFloat = 5
+    loss: LossWeights = LossWeights()
+    #: null trains on whole volumes.
+    crop: Shape | None = None
+    training: Training = Training(epochs=1000, batch_size=3, learning_rate=1e-4)
+
+
+class Performer(Section):
+    network: PerformerNetwork = PerformerNetwork()
+    #: Each training scan is tokenised as it is, and under this many augmentations.
+    augmentations: NonNegativeInt = 4
+    training: Training = Training(epochs=120, batch_size=1, learning_rate=1e-3, warmup_steps=100, max_gradient_norm=1)
+
+
+class Sampling(Section):
+    #: Tokens less likely than this are redrawn.
+    mark_below: float = Field(0.025, gt=0, lt=1)
+    sequences: int = Field(60, ge=1, le=10_000)
+    decodes: int = Field(4, ge=1, le=64)
+    seed: NonNegativeInt = 0
+
+
+class Score(Section):
+    kind: Literal["tail", "kde", "residual"] = "tail"
+    #: The tail score's bandwidth is tail_base_suv + tail_slope x the reconstruction.
+    tail_base_suv: PositiveFloat = 0.2
+    tail_slope: NonNegativeFloat = 0.15
+    kernel: Kernel = "exponential"
+    #: Added to the KDE's bandwidth, as a share of intensity.suv_ceiling.
+    epsilon: PositiveFloat = 0.05
+
+
+class Growing(Section):
+    basis: Literal["excess", "suv", "none"] = "excess"
+    share_of_peak: float = Field(0.4, gt=0, lt=1)
+    reach_mm: PositiveFloat = 30
+
+
+class Calibration(Section):
+    #: auto takes the first of the three that the validation scans allow.
+    rule: Literal["auto", "masks", "normal", "unlabelled"] = "auto"
+    #: The share of normal scans to leave unflagged, under the rule "normal".
+    specificity: float = Field(0.8, gt=0, le=1)
+
+
+class DetectorSettings(Section):
+    """All that a trained model needs to score a scan. It is saved in the model folder."""
+
+    field_of_view: FieldOfView
+    intensity: Intensity
+    pet_vqgan: VqganNetwork
+    ct_vqgan: VqganNetwork | None
+    performer: PerformerNetwork
+    sampling: Sampling
+    score: Score
+    growing: Growing
+
+
+class DetectOptions(Section):
+    """What `dist-ad detect` lets a user change."""
+
+    sampling: Sampling
+    threshold: PositiveFloat
+    runtime: Runtime = Runtime()
+
+
+class PetJob(JobSettings):
+    data: Data
+    field_of_view: FieldOfView = FieldOfView()
+    intensity: Intensity = Intensity()
+    augmentation: Augmentation = Augmentation()
+    lpips: Lpips = Lpips()
+    pet_vqgan: Vqgan = Vqgan()
+    ct_vqgan: Vqgan = Vqgan()
+    performer: Performer = Performer()
+    sampling: Sampling = Sampling()
+    score: Score = Score()
+    growing: Growing = Growing()
+    calibration: Calibration = Calibration()
+
+    @property
+    def vqgans(self) -> dict[str, Vqgan]:
+        """The VQ-GANs that this job trains, by modality."""
+        return {"pet": self.pet_vqgan} | ({"ct": self.ct_vqgan} if self.performer.network.use_ct else {})
+
+    @property
+    def detector(self) -> DetectorSettings:
+        return DetectorSettings(
+            field_of_view=self.field_of_view,
+            intensity=self.intensity,
+            pet_vqgan=self.pet_vqgan.network,
+            ct_vqgan=self.ct_vqgan.network if "ct" in self.vqgans else None,
+            performer=self.performer.network,
+            sampling=self.sampling,
+            score=self.score,
+            growing=self.growing,
+        )
+
+    @model_validator(mode="after")
+    def _shapes_fit(self) -> Self:
+        if len({vqgan.network.stride for vqgan in self.vqgans.values()}) > 1:
+            raise ValueError("pet_vqgan.network.widths and ct_vqgan.network.widths must be equally long")
+        whole = self.field_of_view.shape
+        for modality, vqgan in self.vqgans.items():
+            name, stride = f"{modality}_vqgan", vqgan.network.stride
+            for key, shape in (("field_of_view.shape", whole), (f"{name}.crop", vqgan.crop or whole)):
+                if any(side % stride or side > most for side, most in zip(shape, whole, strict=True)):
+                    raise ValueError(f"each side of {key} must be a multiple of {stride}, within {list(whole)}")
+            least = max(
+                3 * 2**vqgan.discriminator.layers if vqgan.loss.adversarial else 1,
+                {"alex": 32, "vgg": 16}[self.lpips.network] if vqgan.loss.lpips else 1,
+            )
+            if min(vqgan.crop or whole) < least:
+                raise ValueError(f"the losses of {name} need {least} voxels a side; enlarge {name}.crop or the field")
+        return self

@@ -1,0 +1,1 @@
+"""Stores, splits and the order of samples."""

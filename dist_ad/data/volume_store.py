@@ -1,0 +1,85 @@
+"""Volumes in Zarr 3: a group for each case, and one file for each array. See docs/formats.md."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from dist_ad.errors import UserError
+from dist_ad.files import check_format, read_json, remove_drafts, replacing, write_json
+
+FORMAT_VERSION = 1
+CHUNK_SIDE = 128
+ATTRIBUTE = "dist_ad"
+
+
+def _attributes(group: Path) -> dict[str, Any]:
+    return read_json(group / "zarr.json").get("attributes", {}).get(ATTRIBUTE, {})
+
+
+def _write_group(group: Path, attributes: Mapping[str, Any]) -> None:
+    write_json(group / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {ATTRIBUTE: attributes}})
+
+
+def is_store(path: Path) -> bool:
+    return (path / "zarr.json").is_file()
+
+
+class VolumeStore:
+    """A case's folder is renamed into place when whole, so one that exists is complete."""
+
+    def __init__(self, root: Path, content: str) -> None:
+        self.root = root
+        attributes = _attributes(root)
+        if attributes.get("content") != content:
+            raise UserError(f"{root} is a Zarr store, but not a dist_ad store of {content}.")
+        check_format(str(root), attributes.get("format_version"), FORMAT_VERSION)
+
+    @classmethod
+    def open_or_create(cls, root: Path, content: str) -> Self:
+        if not is_store(root):
+            if root.exists() and any(not entry.name.startswith(".") for entry in root.iterdir()):
+                raise UserError(f"{root} holds other files. Give a new or empty folder for the store.")
+            _write_group(root, {"format_version": FORMAT_VERSION, "content": content})
+        return cls(root, content)
+
+    def cases(self) -> list[str]:
+        return sorted(path.name for path in self.root.iterdir() if path.is_dir() and not path.name.startswith("."))
+
+    def __contains__(self, case: str) -> bool:
+        return (self.root / case).is_dir()
+
+    def record(self, case: str) -> dict[str, Any]:
+        return _attributes(self.root / case)
+
+    def write(self, case: str, arrays: Mapping[str, np.ndarray], record: Mapping[str, Any]) -> None:
+        import zarr
+        from zarr.codecs import BloscCodec, Crc32cCodec
+
+        remove_drafts(self.root, case)
+        with replacing(self.root / case) as draft:
+            for name, values in arrays.items():
+                counts = [-(-side // CHUNK_SIDE) for side in values.shape]
+                chunks = tuple(-(-side // count) for side, count in zip(values.shape, counts, strict=True))
+                zarr.create_array(
+                    draft / name,
+                    data=values,
+                    chunks=chunks,
+                    shards=tuple(chunk * count for chunk, count in zip(chunks, counts, strict=True)),
+                    compressors=[BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()],
+                    config={"write_empty_chunks": True},
+                )
+            _write_group(draft, {**record, "arrays": list(arrays)})
+
+    def read(self, case: str, name: str) -> np.ndarray:
+        import zarr
+
+        folder = self.root / case / name
+        try:
+            # Zarr reads a missing file as zeros.
+            if not (folder / "c/0/0/0").stat().st_size:
+                raise ValueError("its data file is empty")
+            return np.asarray(zarr.open_array(folder, mode="r")[...])
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(f"{folder} is damaged ({error}). Delete {folder.parent} and shard again.") from error

@@ -1,0 +1,1 @@
+"""Ranks, collectives and the agreed stop flag."""

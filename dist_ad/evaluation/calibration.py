@@ -1,0 +1,43 @@
+"""Three ways to choose a threshold from validation scans, by what is known about them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage, stats
+
+#: The thresholds that a sweep tries: six to an octave, over all that our scores reach in practice.
+LADDER = 0.5 * 2 ** (np.arange(67) / 6)
+
+
+def by_dice(mean_dice: np.ndarray) -> float:
+    """The best rung of LADDER. Neighbours are averaged, so that a few scans cannot pick a narrow spike."""
+    return float(LADDER[ndimage.convolve1d(mean_dice, [0.25, 0.5, 0.25], mode="nearest").argmax()])
+
+
+def by_specificity(normal_scores: Sequence[float], specificity: float) -> float:
+    """The score that a new normal scan stays under with at least this chance, as far as so many scans can tell."""
+    rank = min(math.ceil(specificity * (len(normal_scores) + 1) - 1e-9), len(normal_scores))
+    return float(sorted(normal_scores)[rank - 1])
+
+
+def block_peaks(scores: np.ndarray, region: np.ndarray, block: Sequence[int]) -> np.ndarray:
+    """The highest score in each block of voxels that lies mostly in `region`."""
+    peaks, inside = scores, region.astype(np.int32)
+    for axis, side in enumerate(block):
+        starts = np.arange(0, scores.shape[axis], side)
+        peaks, inside = np.maximum.reduceat(peaks, starts, axis), np.add.reduceat(inside, starts, axis)
+    return peaks[inside > inside.max() / 2]
+
+
+def by_robust_tail(peaks_of_scans: Sequence[np.ndarray]) -> float:
+    """The level that normal tissue passes once in two scans, from scans that may hold lesions.
+
+    Lesions reach few blocks, so they hardly move the median and upper quartile of the blocks' peaks, however bright
+    they are. A Frechet law through those two is followed out to the far tail, where the lesions themselves lie.
+    """
+    peaks = np.concatenate(peaks_of_scans)
+    levels = np.array([0.5, 0.75, 1 - len(peaks_of_scans) / (2 * len(peaks))])
+    median, quartile = np.log(np.quantile(peaks, levels[:2]).clip(min=1e-3))
+    at_median, at_quartile, at_tail = stats.gumbel_r.ppf(levels)
+    return math.exp(median + (quartile - median) * (at_tail - at_median) / (at_quartile - at_median))

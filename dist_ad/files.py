@@ -1,0 +1,135 @@
+"""Files that appear whole or not at all, and digests that identify them."""
+
+import csv
+import glob
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dist_ad.errors import UserError
+
+DIGEST_LENGTH = 16
+
+
+def _tree(path: Path) -> list[Path]:
+    return [path, *sorted(path.rglob("*"))] if path.is_dir() else [path]
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a path at which to build a file or folder. It becomes `target` once it is wholly on disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The name keeps its ending, from which libraries take the format.
+    draft = target.with_name(f".draft-{uuid.uuid4().hex[:8]}-{target.name}")
+    displaced = target.with_name(f".draft-{uuid.uuid4().hex[:8]}-{target.name}")
+    try:
+        yield draft
+        if not draft.is_symlink():
+            for path in _tree(draft):
+                _sync(path)
+        if target.is_dir():
+            target.rename(displaced)
+        draft.replace(target)
+        _sync(target.parent)
+    finally:
+        remove(draft)
+    remove(displaced)
+
+
+def remove_drafts(folder: Path, name: str | None = None) -> None:
+    """Delete what killed writers left behind. The caller must be the only writer of these names."""
+    for draft in folder.glob(f".draft-????????-{glob.escape(name) if name else '*'}"):
+        remove(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    def cell(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if is_formula else value
+
+    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        writer.writerows([cell(row[column]) for column in columns] for row in rows)
+
+
+def check_format(what: str, found: object, supported: int) -> None:
+    if found != supported:
+        raise UserError(f"{what} has format version {found}, and this dist_ad reads {supported}. Upgrade dist_ad.")
+
+
+def digest(value: Any) -> str:
+    """Identify any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def seed_from(*parts: int | str) -> int:
+    """A 63-bit seed that depends on its parts alone, so that no generator state needs saving or sharing."""
+    return int(digest(parts), 16) >> 1
+
+
+def digest_path(path: Path) -> str:
+    """Identify a file or a folder by its content."""
+    contents = {}
+    for file in filter(Path.is_file, _tree(path)):
+        name = file.relative_to(path).as_posix()
+        if "__pycache__" not in name and ".draft-" not in name:
+            with file.open("rb") as stream:
+                contents[name] = hashlib.file_digest(stream, "sha256").hexdigest()
+    return digest(contents)
+
+
+def stamp(files: Iterable[Path]) -> str:
+    """Notice changed files without reading them."""
+    return digest([(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in sorted(files)])
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Each folder under `root` with its files, in a fixed order. Links are followed and hidden names are skipped."""
+
+    def visit(folder: Path, ancestors: frozenset[Path]) -> Iterator[tuple[Path, list[Path]]]:
+        if (real := folder.resolve()) in ancestors:
+            return
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        yield folder, [entry for entry in entries if entry.is_file()]
+        for entry in filter(Path.is_dir, entries):
+            yield from visit(entry, ancestors | {real})
+
+    return visit(root, frozenset())

@@ -1,0 +1,1 @@
+"""Voxels with their geometry: DICOM, SUV, NIfTI and resampling."""

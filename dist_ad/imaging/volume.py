@@ -1,0 +1,68 @@
+"""Voxels that never travel without their place in the patient."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dist_ad.errors import UserError
+
+MAX_VOXELS = 2**30
+
+
+def check_size(shape: Sequence[int], origin: object) -> None:
+    if not 0 < math.prod(map(int, shape)) <= MAX_VOXELS:
+        raise UserError(f"{origin} claims {' x '.join(map(str, shape))} voxels; the limit is {MAX_VOXELS:,} in all.")
+
+
+def transform(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return points @ affine[:3, :3].T + affine[:3, 3]
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    shape: tuple[int, ...]
+    #: From voxel indices to millimetres toward the patient's right, front and head (RAS, as in NIfTI).
+    affine: np.ndarray
+
+    @property
+    def spacing_mm(self) -> np.ndarray:
+        return np.linalg.norm(self.affine[:3, :3], axis=0)
+
+    @property
+    def voxel_ml(self) -> float:
+        return abs(float(np.linalg.det(self.affine[:3, :3]))) / 1000
+
+    @property
+    def corners_mm(self) -> np.ndarray:
+        return transform(self.affine, np.array(list(itertools.product(*[(0, side - 1) for side in self.shape]))))
+
+    def matches(self, other: "Grid") -> bool:
+        tolerance_mm = 1e-3 * self.spacing_mm.min()
+        return self.shape == other.shape and np.allclose(self.corners_mm, other.corners_mm, rtol=0, atol=tolerance_mm)
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    voxels: np.ndarray
+    affine: np.ndarray
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.voxels.shape, self.affine)
+
+    def aligned_with(self, directions: np.ndarray) -> "Volume":
+        """The same voxels, flipped and transposed so that their axes lie nearest to the columns of `directions`."""
+        cosines = (directions / np.linalg.norm(directions, axis=0)).T @ (self.affine[:3, :3] / self.grid.spacing_mm)
+        order = max(itertools.permutations(range(3)), key=lambda axes: abs(cosines[range(3), axes]).sum())
+        voxels, affine = self.voxels.transpose(order), self.affine[:, [*order, 3]].astype(float)
+        for axis in np.flatnonzero(cosines[range(3), order] < 0):
+            voxels = np.flip(voxels, int(axis))
+            affine[:, 3] += affine[:, axis] * (voxels.shape[axis] - 1)
+            affine[:, axis] *= -1
+        return Volume(voxels, affine)
+
+    def as_ras(self) -> "Volume":
+        return self.aligned_with(np.eye(3))

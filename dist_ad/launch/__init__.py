@@ -1,0 +1,1 @@
+"""The stage graph of a run, and its execution."""

@@ -1,0 +1,71 @@
+"""Runs a plan's ranks on this machine, and waits for them."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import FrameType
+
+from dist_ad.distributed.stop import SIGNALS
+from dist_ad.distributed.threads import cores
+from dist_ad.errors import EXIT_INTERRUPTED, UserError
+from dist_ad.launch.run_folder import RunFolder
+
+#: How long the other ranks get to end by themselves once one has failed.
+GRACE_SECONDS = 5
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _start(run: RunFolder, code: Path) -> list[subprocess.Popen[bytes]]:
+    size = run.settings.ranks_per_node
+    environment = {"OMP_NUM_THREADS": str(max(1, cores() // size)), **os.environ}
+    environment |= {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    environment.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
+    # -P keeps the working folder, which may hold newer code, off the import path.
+    command = [sys.executable, "-P", "-m", "dist_ad.launch.worker", str(run.root)]
+    return [
+        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment | {"RANK": str(n), "LOCAL_RANK": str(n)})
+        for n in range(size)
+    ]
+
+
+def run_locally(run: RunFolder, code: Path) -> int:
+    """Returns the exit status. A signal asks the ranks to save and stop; a second Ctrl-C ends them at once."""
+    workers = _start(run, code)
+    asked_at: list[float] = []
+
+    def forward(number: int, _frame: FrameType | None) -> None:
+        asked_at.append(time.monotonic())
+        impatient = number == signal.SIGINT and asked_at[-1] - asked_at[0] > 0.5
+        for worker in workers:
+            worker.send_signal(signal.SIGKILL if impatient else signal.SIGTERM)
+
+    handled = [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, forward) for number in handled}
+    failed_at, first_failure = None, (0, 0)
+    while None in (codes := [worker.poll() for worker in workers]) or (any(codes) and not failed_at):
+        if not failed_at and any(codes):
+            failed_at, first_failure = time.monotonic(), min((c, rank) for rank, c in enumerate(codes) if c)
+        if failed_at and not asked_at and time.monotonic() - failed_at > GRACE_SECONDS:
+            for worker in workers:
+                worker.kill()
+        time.sleep(0.05)
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+
+    status, rank = first_failure
+    if status and asked_at:
+        return EXIT_INTERRUPTED
+    if status < 0:
+        hint = " (often a sign of too little memory)" if status == -signal.SIGKILL else ""
+        raise UserError(f"Rank {rank} was ended by {signal.Signals(-status).name}{hint}. Run again to carry on.")
+    return status

@@ -1,0 +1,100 @@
+"""Where a run keeps each stage's work, and how it knows what is finished.
+
+A stage's folder is named by a digest of its settings and of the content of its inputs. So changed settings never
+meet stale work, tokens never meet another codebook, and going back to earlier settings finds the earlier work.
+"""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dist_ad.config.common import JobSettings
+from dist_ad.errors import UserError
+from dist_ad.files import digest, digest_path, read_json, remove_drafts, replacing, write_json
+from dist_ad.stage import Stage, StageContext
+
+DONE = "done.json"
+#: Large outputs appear in the run folder as links; the others as copies, which can be moved elsewhere.
+LINKED = ("detections",)
+LOCK_PATIENCE_SECONDS = 2
+
+
+class RunFolder:
+    def __init__(self, settings: JobSettings, stages: Sequence[Stage]) -> None:
+        self.settings, self.root = settings, Path(settings.run_dir)
+        self.stages = {stage.name: stage for stage in stages}
+        self._finished: dict[str, tuple[Path, dict[str, str]]] = {}
+
+    def _inputs(self, stage: Stage) -> dict[str, str] | None:
+        inputs = {}
+        for need in stage.needs:
+            parent, _, entry = need.partition("/")
+            if not self.is_done(self.stages[parent]):
+                return None
+            inputs[need] = self._finished[parent][1][entry]
+        return inputs
+
+    def folder(self, stage: Stage) -> Path | None:
+        """None while an input is still to be made."""
+        if (inputs := self._inputs(stage)) is None:
+            return None
+        return self.root / "stages" / f"{stage.name}-{digest([stage.settings, inputs])[:12]}"
+
+    def is_done(self, stage: Stage) -> bool:
+        if stage.name not in self._finished and (folder := self.folder(stage)) and (folder / DONE).is_file():
+            record = read_json(folder / DONE)
+            if all((folder / entry).exists() for entry in record["outputs"]):
+                self._finished[stage.name] = folder, record["outputs"]
+        return stage.name in self._finished
+
+    def context(self, stage: Stage) -> StageContext[Any]:
+        if (out := self.folder(stage)) is None:
+            raise UserError(f"{stage.name} cannot start: not all of {', '.join(stage.parents)} are finished.")
+        inputs = {need: self._finished[need.split("/")[0]][0] / need.split("/")[1] for need in stage.needs}
+        checkpoints, tensorboard = (self.root / kind / out.name for kind in ("checkpoints", "tensorboard"))
+        return StageContext(stage.name, self.settings, inputs, out, checkpoints, tensorboard, out.parent)
+
+    def finish(self, stage: Stage, seconds: float) -> None:
+        out = self.context(stage).out
+        remove_drafts(out)
+        # What a link leads to is not this stage's work; only its presence is checked.
+        outputs = {p.name: "link" if p.is_symlink() else digest_path(p) for p in out.iterdir() if p.name != DONE}
+        record = {"settings": stage.settings, "inputs": self._inputs(stage), "outputs": outputs, "seconds": seconds}
+        write_json(out / DONE, record)
+
+    def publish(self, stage: Stage) -> None:
+        for name in stage.publishes:
+            source, target = self.context(stage).out / name, self.root / name
+            if name not in LINKED and target.exists() and digest_path(target) == digest_path(source):
+                continue
+            with replacing(target) as draft:
+                if name in LINKED:
+                    draft.symlink_to(os.path.relpath(source, self.root))
+                else:
+                    (shutil.copytree if source.is_dir() else shutil.copyfile)(source, draft)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Held by a launch. The system releases it however the process ends."""
+        lock = self.root / ".lock"
+        if not lock.exists() and not (self.root / "stages").is_dir():
+            ours = ["config.yaml", "code", *(name for stage in self.stages.values() for name in stage.publishes)]
+            if taken := [name for name in ours if (self.root / name).exists()]:
+                raise UserError(f"run_dir: {self.root} is not a run, and its '{taken[0]}' would be lost. Give another.")
+        self.root.mkdir(parents=True, exist_ok=True)
+        with lock.open("w") as file:
+            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+            while True:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise UserError(f"{self.root} is in use by another launch. Wait for it, or stop it.") from None
+                    time.sleep(0.1)
+            yield

@@ -1,0 +1,75 @@
+"""The Performer's attention layers, each as FAVOR+ or as exact softmax attention."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_ad.config.networks import PerformerNetwork
+from dist_ad.ops import favor
+
+
+@dataclass
+class Past:
+    """What a causal layer keeps of the tokens so far: a FAVOR+ summary, or every key and value."""
+
+    capacity: int
+    length: int = 0
+    tensors: list[Tensor] = field(default_factory=list)
+
+
+class Attention(nn.Module):
+    projection: Tensor
+
+    def __init__(self, settings: PerformerNetwork) -> None:
+        super().__init__()
+        self.heads, self.exact = settings.heads, settings.attention == "exact"
+        inner = settings.heads * settings.head_size
+        self.norm = nn.LayerNorm(settings.width)
+        self.query, self.key, self.value = (nn.Linear(settings.width, inner, bias=False) for _ in range(3))
+        self.output = nn.Linear(inner, settings.width, bias=False)
+        self.register_buffer("projection", torch.zeros(settings.features, settings.head_size))
+
+    def _split(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2).contiguous()
+
+    def _merge(self, x: Tensor) -> Tensor:
+        return self.output(x.transpose(1, 2).flatten(2))
+
+
+class CausalAttention(Attention):
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm(x)
+        q, k, v = (self._split(layer(x)) for layer in (self.query, self.key, self.value))
+        if self.exact:
+            return self._merge(F.scaled_dot_product_attention(q, k, v, is_causal=True))
+        return self._merge(favor.causal(q, k, v, self.projection))
+
+    def extend(self, x: Tensor, past: Past, outputs: int) -> Tensor:
+        """Add a run of tokens to `past`, and give the result for the last `outputs` of them."""
+        x = self.norm(x)
+        q, k, v = self._split(self.query(x[:, -outputs:])), self._split(self.key(x)), self._split(self.value(x))
+        start, past.length = past.length, past.length + x.shape[1]
+        if not self.exact:
+            past.tensors = past.tensors or [favor.empty_summary(v, self.projection)]
+            return self._merge(favor.extend(q, k, v, self.projection, past.tensors[0]))
+        past.tensors = past.tensors or [v.new_empty(*v.shape[:2], past.capacity, v.shape[3]) for _ in range(2)]
+        keys, values = (cache[:, :, : past.length] for cache in past.tensors)
+        keys[:, :, start:], values[:, :, start:] = k, v
+        visible = torch.ones(outputs, past.length, dtype=torch.bool, device=x.device).tril(past.length - outputs)
+        return self._merge(F.scaled_dot_product_attention(q, keys, values, visible))
+
+
+class CrossAttention(Attention):
+    def memorise(self, context: Tensor) -> Tensor:
+        """All that queries need of `context`. One memory serves any number of sequences."""
+        k, v = self._split(self.key(context)), self._split(self.value(context))
+        return torch.cat([k, v], -1) if self.exact else favor.summarise(k, v, self.projection)
+
+    def forward(self, x: Tensor, memory: Tensor) -> Tensor:
+        # Sequences that share a memory are one long list of queries.
+        q = self._split(self.query(self.norm(x.reshape(len(memory), -1, x.shape[-1]))))
+        if self.exact:
+            return self._merge(F.scaled_dot_product_attention(q, *memory.chunk(2, -1))).view(x.shape)
+        return self._merge(favor.read(q, memory, self.projection)).view(x.shape)

@@ -1,0 +1,79 @@
+"""Where and how networks run: device, precision, memory layout and compilation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from dist_ad.config.common import Runtime
+from dist_ad.distributed import world
+
+M = TypeVar("M", bound=nn.Module)
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Block(nn.Module):
+    """The unit of compilation and of activation checkpointing. Equal blocks share one compiled graph."""
+
+    recompute = False
+
+    def __call__(self, *args: Any) -> Tensor:
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(super().__call__, *args, use_reentrant=False)
+        return super().__call__(*args)
+
+
+@cache
+def _compiled(function: F) -> F:
+    return torch.compile(function, dynamic=True)  # type: ignore[return-value]
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    bf16: bool = False
+    compile: bool = False
+    activation_checkpointing: bool = False
+
+    @classmethod
+    def choose(cls, runtime: Runtime) -> Self:
+        place = world.current().device(runtime.device)
+        bf16 = _has_native_bf16(place) if runtime.precision == "auto" else runtime.precision == "bf16"
+        compile = place.type == "cuda" if runtime.compile == "auto" else runtime.compile
+        return cls(place, bf16, compile, runtime.activation_checkpointing)
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name(self.place) if self.place.type == "cuda" else "CPU"
+        return f"{name}, {'bf16' if self.bf16 else 'fp32'}{', compiled' if self.compile else ''}"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.place.type, torch.bfloat16, enabled=self.bf16)
+
+    def prepare(self, network: M) -> M:
+        network.to(self.place)
+        if self.compile:
+            # One block class meets several widths, shapes and modes, and each takes a graph.
+            torch._dynamo.config.recompile_limit = 64
+        for module in network.modules():
+            if isinstance(module, Block):
+                module.recompute = self.activation_checkpointing
+                if self.compile:
+                    module.compile(dynamic=False)
+        return network
+
+    def fast(self, function: F) -> F:
+        return _compiled(function) if self.compile else function
+
+    def synchronise(self) -> None:
+        if self.place.type == "cuda":
+            torch.cuda.synchronize(self.place)

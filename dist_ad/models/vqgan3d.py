@@ -1,0 +1,93 @@
+"""The 3D VQ-GAN's generator. Images are (batch, 1, x, y, z); everything between is channels-last."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_ad.config.networks import VqganNetwork
+from dist_ad.models.quantiser import Quantiser
+from dist_ad.models.runtime import Block
+from dist_ad.ops import edge_convolutions
+
+
+class ImageInput(nn.Conv3d):
+    def __init__(self, width: int) -> None:
+        super().__init__(1, width, 4, 2, 1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        return edge_convolutions.from_image(image, self.weight, self.bias)
+
+
+class ImageOutput(nn.ConvTranspose3d):
+    bias: nn.Parameter
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, 1, 4, 2, 1)
+        # The default treats the one output channel as the fan-in, which starts the image far too large.
+        nn.init.normal_(self.weight, std=0.1 * (8 * width) ** -0.5)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, features: Tensor, channel_masks: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return edge_convolutions.to_images(features, self.weight, self.bias, channel_masks)
+
+
+class Residual(Block):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.spatial = nn.Conv3d(width, width, 3, padding=1)
+        self.pointwise = nn.Conv3d(width, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu_(self.pointwise(F.relu_(self.spatial(x))).add_(x))
+
+
+class Resize(Block):
+    def __init__(self, convolution: nn.Module) -> None:
+        super().__init__()
+        self.convolution = convolution
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu_(self.convolution(x))
+
+
+class Vqgan3d(nn.Module):
+    def __init__(self, settings: VqganNetwork) -> None:
+        super().__init__()
+        self.settings = settings
+        widths, dimension = settings.widths, settings.codebook.dimension
+
+        def residuals(width: int) -> list[nn.Module]:
+            return [Residual(width) for _ in range(settings.residual_blocks)]
+
+        self.encoder = nn.Sequential(Resize(ImageInput(widths[0])), *residuals(widths[0]))
+        for fine, coarse in pairwise(widths):
+            self.encoder.extend([Resize(nn.Conv3d(fine, coarse, 4, 2, 1)), *residuals(coarse)])
+        self.encoder.append(nn.Conv3d(widths[-1], dimension, 3, padding=1))
+        self.quantiser = Quantiser(settings.codebook)
+        #: The decoder up to its only dropout.
+        self.trunk = nn.Sequential(nn.Conv3d(dimension, widths[-1], 3, padding=1), *residuals(widths[-1]))
+        for coarse, fine in pairwise(reversed(widths)):
+            self.trunk.extend([Resize(nn.ConvTranspose3d(coarse, fine, 4, 2, 1)), *residuals(fine)])
+        self.output = ImageOutput(widths[0])
+
+    def dropout_masks(self, count: int, seed: int) -> Tensor:
+        """(count, channels), on the CPU so that every device draws the same."""
+        keep = 1 - self.settings.dropout
+        noise = torch.rand(count, self.settings.widths[0], generator=torch.Generator().manual_seed(seed))
+        return (noise < keep) / keep
+
+    def tokenise(self, images: Tensor) -> Tensor:
+        return self.quantiser.nearest(self.encoder(images))
+
+    def decode(self, tokens: Tensor, channel_masks: Tensor | None = None) -> Tensor:
+        """(batch, masks, x, y, z): one image for each dropout mask, all from one pass of the trunk."""
+        return self.output(self.trunk(self.quantiser.lookup(tokens)), channel_masks)
+
+    def forward(self, images: Tensor, channel_masks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The reconstructions under one mask for each image, the encoder's vectors and their tokens."""
+        latents = self.encoder(images).float()
+        tokens = self.quantiser.nearest(latents)
+        features = self.trunk(latents + (self.quantiser.lookup(tokens) - latents).detach())
+        return self.output(features * channel_masks.to(features.dtype)[..., None, None, None]), latents, tokens

@@ -1,0 +1,1 @@
+"""The numerical core: FAVOR+, the scores and dropout decoding."""

@@ -1,0 +1,111 @@
+"""Scores studies with a trained model. Ranks divide the cases, and a rerun does only the missing ones."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dist_ad.config.load import build, flatten, parse_overrides
+from dist_ad.config.pet import DetectOptions, Growing, Sampling
+from dist_ad.distributed import stop, world
+from dist_ad.errors import UserError, raise_for_failed_cases
+from dist_ad.imaging.volume import Volume
+from dist_ad.models.runtime import Device
+from dist_ad.pet.detector import Detector, Maps
+from dist_ad.pet.lesions import measure, segment
+from dist_ad.pet.overview import overview_png
+from dist_ad.pet.results import Results
+from dist_ad.pet.scan import BODY_SUV, Scan, Study
+from dist_ad.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+def examine_studies(
+    title: str,
+    detector: Detector,
+    sampling: Sampling,
+    device: Device,
+    studies: Sequence[Study],
+    is_done: Callable[[Study], bool],
+    save: Callable[[Study, Scan, Maps], None],
+) -> dict[str, str]:
+    """Examine and save each study that is not done. Every rank gets the cause of each failure, by case."""
+    ranks, failures, missing = world.current(), {}, []
+    for study in studies:
+        try:
+            missing += [] if is_done(study) else [study]
+        except UserError as error:
+            failures[study.name] = str(error)
+    # No rank may finish a case before all have seen the same missing ones.
+    ranks.barrier()
+    mine = ranks.share(missing)
+    with Progress(title, len(mine), visible=ranks.is_main) as progress:
+        for study in stop.between(mine):
+            try:
+                scan = study.read()
+                save(study, scan, detector.examine(scan, sampling, device))
+            except UserError as error:
+                failures[study.name] = str(error)
+            progress.advance()
+    return {case: cause for own in ranks.gather(failures) for case, cause in own.items()}
+
+
+def _save(results: Results, threshold: float, growing: Growing, study: Study, scan: Scan, maps: Maps) -> None:
+    mask = segment(maps.score, threshold, scan.suv, maps.healed, growing)
+    table = measure(mask, scan.suv, maps.score)
+    assessed_share = float(maps.assessed[scan.suv.voxels > BODY_SUV].mean())
+    warnings = list(scan.notes.get("warnings", ()))
+    if assessed_share < 0.99:
+        warnings.append(f"{1 - assessed_share:.0%} of the body is outside the field of view, and was not assessed.")
+    for warning in warnings:
+        log.warning(f"{study.name}: {warning}")
+    result = {
+        "case": study.name,
+        "source": study.source,
+        "stamp": study.stamp,
+        "score": float(maps.score.max()),
+        "flagged": int(mask.any()),
+        "lesions": len(table),
+        "tumour_volume_ml": round(sum(row["volume_ml"] for row in table), 4),
+        "tlg": round(sum(row["tlg"] for row in table), 4),
+        "assessed_share": round(assessed_share, 4),
+        "marked_share": maps.marked_share,
+        "lesion_table": table,
+        "notes": {**scan.notes, "warnings": warnings},
+    }
+    arrays = {"anomaly": maps.score, "mask": mask, "healed": maps.healed, "assessed": maps.assessed}
+    volumes = {name: Volume(voxels, scan.suv.affine) for name, voxels in arrays.items()}
+    results.write(result, volumes, overview_png(scan, volumes, threshold))
+
+
+def detect_options(description: dict[str, Any], overrides: Sequence[str]) -> DetectOptions:
+    own = flatten({"sampling": description["settings"]["sampling"], "threshold": description["threshold"]})
+    return build(DetectOptions, own | parse_overrides(DetectOptions, overrides))
+
+
+def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence[str] = ()) -> Results:
+    detector, description = Detector.load(model)
+    options, ranks = detect_options(description, overrides), world.current()
+    device, growing = Device.choose(options.runtime), detector.settings.growing
+    if ranks.is_main:
+        recipe = options.model_dump(mode="json", exclude={"runtime"})
+        Results.prepare(out, recipe | {"growing": growing.model_dump(mode="json"), "model": description})
+    ranks.barrier()
+    results, sampling = Results(out), options.sampling
+    log.info(f"detect: {len(studies)} case(s), {sampling.sequences}x{sampling.decodes} reconstructions each ({device})")
+    try:
+        failures = examine_studies(
+            "detect",
+            device.prepare(detector),
+            sampling,
+            device,
+            studies,
+            results.is_done,
+            lambda study, scan, maps: _save(results, options.threshold, growing, study, scan, maps),
+        )
+    finally:
+        if ranks.is_main:
+            results.write_scores()
+    raise_for_failed_cases(failures)
+    return results

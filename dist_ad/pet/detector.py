@@ -1,0 +1,89 @@
+"""The trained PET/CT model: three networks that turn a scan into an anomaly map."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dist_ad.config.load import build, flatten
+from dist_ad.config.pet import DetectorSettings, Sampling
+from dist_ad.errors import UserError
+from dist_ad.files import seed_from
+from dist_ad.imaging.resample import coverage, resample
+from dist_ad.imaging.volume import Volume
+from dist_ad.models.folder import WEIGHTS, load_weights, read_description
+from dist_ad.models.performer import Performer
+from dist_ad.models.runtime import Device
+from dist_ad.models.vqgan3d import Vqgan3d
+from dist_ad.pet.heal import heal, mark
+from dist_ad.pet.intensity import to_network
+from dist_ad.pet.scan import Scan
+from dist_ad.pet.scoring import reconstruct, score_samples
+from dist_ad.pet.space import view
+
+KIND = "pet_performer"
+
+
+def build_performer(settings: DetectorSettings) -> Performer:
+    grid = tuple(side // settings.pet_vqgan.stride for side in settings.field_of_view.shape)
+    ct_codes = settings.ct_vqgan.codebook.codes if settings.ct_vqgan else 0
+    return Performer(settings.performer, grid, settings.pet_vqgan.codebook.codes, ct_codes)
+
+
+@dataclass(frozen=True, eq=False)
+class Maps:
+    """On the scan's own grid. Outside `assessed`, the score is 0 and `healed` is the scan itself."""
+
+    score: np.ndarray
+    healed: np.ndarray
+    assessed: np.ndarray
+    marked_share: float
+
+
+class Detector(nn.Module):
+    def __init__(self, settings: DetectorSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.pet_vqgan = Vqgan3d(settings.pet_vqgan)
+        self.ct_vqgan = Vqgan3d(settings.ct_vqgan) if settings.ct_vqgan else None
+        self.performer = build_performer(settings)
+        self.requires_grad_(False).eval()
+
+    @classmethod
+    def load(cls, folder: Path) -> tuple[Self, dict[str, Any]]:
+        description = read_description(folder, KIND)
+        detector = cls(build(DetectorSettings, flatten(description["settings"])))
+        load_weights(detector, folder / WEIGHTS)
+        return detector, description
+
+    def _tokenise(self, vqgan: Vqgan3d, modality: str, values: Tensor) -> Tensor:
+        return vqgan.tokenise(to_network(modality, values, self.settings.intensity)[None, None]).flatten(1)
+
+    @torch.no_grad()
+    def examine(self, scan: Scan, sampling: Sampling, device: Device) -> Maps:
+        settings = self.settings
+        if self.ct_vqgan and scan.ct is None:
+            raise UserError("This model attends to CT, and the study has none. Add it, or use a PET-only model.")
+        seen = view(scan, settings.field_of_view)
+        suv = torch.from_numpy(seen.suv).to(device.place)
+        with device.autocast():
+            tokens, ct = self._tokenise(self.pet_vqgan, "pet", suv), None
+            if self.ct_vqgan:
+                ct = self._tokenise(self.ct_vqgan, "ct", torch.from_numpy(seen.ct).to(device.place))
+            marked = mark(self.performer, tokens, ct, sampling.mark_below)
+            # The case is known by its tokens, so its result does not depend on its name or on its neighbours.
+            case = seed_from(sampling.seed, *tokens[0].tolist())
+            seeds = [seed_from(case, sequence) for sequence in range(sampling.sequences)]
+            noise = torch.stack([torch.rand(len(marked), generator=torch.Generator().manual_seed(s)) for s in seeds])
+            sequences = heal(self.performer, tokens, ct, marked, noise.to(device.place))
+            samples = reconstruct(self.pet_vqgan, sequences.unflatten(1, self.performer.grid), seeds, sampling.decodes)
+        results = score_samples(samples, suv, settings.score, settings.intensity, device)
+
+        score, healed = (resample(Volume(x.cpu().numpy(), seen.grid.affine), scan.suv.grid) for x in results)
+        if not np.isfinite(score).all():
+            raise UserError("The model gave scores that are not finite. Try runtime.precision=fp32.")
+        assessed = coverage(seen.grid, scan.suv.grid)
+        return Maps(score, np.where(assessed, healed, scan.suv.voxels), assessed, float(marked.float().mean()))

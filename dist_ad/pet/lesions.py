@@ -1,0 +1,90 @@
+"""From a map to a mask of lesions, and their figures."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import ndimage
+
+from dist_ad.config.pet import Growing
+from dist_ad.evaluation.calibration import LADDER
+from dist_ad.evaluation.metrics import dice
+from dist_ad.imaging.volume import Volume, transform
+
+TOUCHING = np.ones((3, 3, 3), bool)
+#: The radius of SUVpeak's sphere of 1 ml.
+PEAK_RADIUS_MM = (3000 / (4 * np.pi)) ** (1 / 3)
+#: A threshold that gives a scan more detections than this is of no use, and nor is any lower one.
+MOST_DETECTIONS = 500
+COLUMNS = ("lesion", "suv_max", "suv_mean", "suv_peak", "volume_ml", "tlg", "x_mm", "y_mm", "z_mm", "score")
+
+Box = tuple[slice, ...]
+
+
+def _widen(box: Box, margins: Sequence[int]) -> Box:
+    return tuple(slice(max(0, part.start - by), part.stop + by) for part, by in zip(box, margins, strict=True))
+
+
+def _grow(detections: np.ndarray, suv: Volume, healed: np.ndarray, growing: Growing) -> np.ndarray:
+    if growing.basis == "none":
+        return detections > 0
+    mask = np.zeros(detections.shape, bool)
+    reach = np.ceil(growing.reach_mm / suv.grid.spacing_mm - 1e-3).astype(int).tolist()
+    for number, tight in enumerate(ndimage.find_objects(detections), 1):
+        box = _widen(tight, reach)
+        seed = detections[box] == number
+        uptake = suv.voxels[box] - healed[box] if growing.basis == "excess" else suv.voxels[box]
+        peak = uptake[seed].max()
+        if peak <= 0:
+            mask[box] |= seed
+            continue
+        regions, count = ndimage.label(uptake >= growing.share_of_peak * peak)
+        reached = np.zeros(count + 1, bool)
+        reached[regions[seed]] = True
+        reached[0] = False
+        mask[box] |= reached[regions]
+    return mask
+
+
+def segment(score: np.ndarray, threshold: float, suv: Volume, healed: np.ndarray, growing: Growing) -> np.ndarray:
+    """Each detection becomes the connected voxels around it that reach a share of its peak."""
+    return _grow(ndimage.label(score > threshold, TOUCHING)[0], suv, healed, growing)
+
+
+def dice_by_threshold(
+    score: np.ndarray, suv: Volume, healed: np.ndarray, growing: Growing, truth: np.ndarray
+) -> np.ndarray:
+    """The final mask's Dice at each rung of LADDER, for a scan with lesions."""
+    values = np.zeros(len(LADDER))
+    for rung in np.flatnonzero(score.max() > LADDER)[::-1]:
+        detections, count = ndimage.label(score > float(LADDER[rung]), TOUCHING)
+        if count > MOST_DETECTIONS:
+            break
+        values[rung] = dice(_grow(detections, suv, healed, growing), truth)
+    return values
+
+
+def _sphere(spacing_mm: np.ndarray, subdivisions: int = 7) -> np.ndarray:
+    """The share of each voxel that lies in 1 ml around the middle one's centre."""
+    halves = np.ceil(PEAK_RADIUS_MM / spacing_mm - 0.5).astype(int)
+    within = (np.arange(subdivisions) + 0.5) / subdivisions - 0.5
+    x, y, z = np.ix_(
+        *[(np.arange(-h, h + 1)[:, None] + within).ravel() * mm for h, mm in zip(halves, spacing_mm, strict=True)]
+    )
+    inside = x**2 + y**2 + z**2 <= PEAK_RADIUS_MM**2
+    return inside.reshape([n for half in halves for n in (2 * half + 1, subdivisions)]).mean((1, 3, 5))
+
+
+def measure(mask: np.ndarray, suv: Volume, score: np.ndarray) -> list[dict[str, float]]:
+    """A row of COLUMNS for each connected part of `mask`, the highest score first."""
+    lesions, _ = ndimage.label(mask, TOUCHING)
+    sphere, rows = _sphere(suv.grid.spacing_mm), []
+    for number, tight in enumerate(ndimage.find_objects(lesions), 1):
+        box = _widen(tight, [side // 2 for side in sphere.shape])
+        inside, uptake = lesions[box] == number, suv.voxels[box].astype(float)
+        sums, weights = (ndimage.correlate(x, sphere, mode="constant")[inside] for x in (uptake, np.ones_like(uptake)))
+        volume_ml, mean = inside.sum() * suv.grid.voxel_ml, uptake[inside].mean()
+        centre = transform(suv.affine, np.argwhere(inside).mean(0) + [part.start for part in box])
+        figures = (uptake[inside].max(), mean, (sums / weights).max(), volume_ml, mean * volume_ml, *centre)
+        values = (*figures, score[box][inside].max())
+        rows.append({name: round(float(value), 4) for name, value in zip(COLUMNS[1:], values, strict=True)})
+    return [{"lesion": n} | row for n, row in enumerate(sorted(rows, key=lambda row: -row["score"]), 1)]

@@ -1,0 +1,74 @@
+"""One PET/CT study on its PET's own grid, and a study that has been found but not yet read."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dist_ad.errors import UserError
+from dist_ad.imaging.resample import coverage, resample, resample_mask
+from dist_ad.imaging.volume import Volume
+
+AIR_HU = -1024
+#: Fat and lung take up more than this, and the air around the body less.
+BODY_SUV = 0.15
+#: No scan in SUV has one voxel in a thousand above this.
+IMPLAUSIBLE_SUV = 500
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    suv: Volume
+    #: Both on the grid of `suv`.
+    ct: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    #: How it was converted, and any warnings.
+    notes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    #: The path of the PET image, or of its series' folder.
+    source: str
+    patient: str
+    split: str | None
+    #: Whether the user says that it has no lesion.
+    normal: bool
+    #: Changes when its files do.
+    stamp: str
+    read: Callable[[], Scan] = field(compare=False)
+
+
+def assemble(suv: Volume, ct: Volume | None, mask: Volume | None, notes: Mapping[str, Any]) -> Scan:
+    """Check the images, and bring them onto the PET's grid."""
+    for name, volume in (("PET", suv), ("CT", ct), ("mask", mask)):
+        if volume and (count := np.count_nonzero(~np.isfinite(volume.voxels))):
+            raise UserError(f"The {name} holds {count} voxels that are NaN or infinite. Replace them.")
+    if suv.voxels.min() < -100:
+        raise UserError("The PET holds values far below zero, as a CT does. Are the two swapped?")
+    if np.count_nonzero(suv.voxels > IMPLAUSIBLE_SUV) > suv.voxels.size / 1000:
+        raise UserError(f"The PET's values reach {suv.voxels.max():.0f}, too high for SUV. Convert it from Bq/ml.")
+    body = suv.voxels > BODY_SUV
+    if not body.any():
+        raise UserError(f"The PET shows no body: no voxel is above SUV {BODY_SUV}.")
+
+    ct_voxels, warnings = None, []
+    if ct:
+        if ct.voxels.min() > -10:
+            raise UserError("The CT holds neither air nor fat. It must be in Hounsfield units.")
+        covered = coverage(ct.grid, suv.grid)[body].mean()
+        if covered < 0.5:
+            raise UserError(f"The CT covers {covered:.0%} of the body in the PET. Do they belong together?")
+        if covered < 0.95:
+            warnings.append(f"The CT covers {covered:.0%} of the body in the PET; the rest is taken as air.")
+        # Scanners pad beyond their field with -3024 and the like.
+        within_range = Volume(ct.voxels.clip(AIR_HU, np.iinfo(np.int16).max), ct.affine)
+        ct_voxels = resample(within_range, suv.grid, outside=AIR_HU).round().astype(np.int16)
+    mask_voxels = None
+    if mask:
+        mask_voxels = resample_mask(Volume(mask.voxels > 0, mask.affine), suv.grid)
+        if (mask.voxels > 0).any() and not mask_voxels.any():
+            raise UserError("Nothing of the mask is left on the PET's grid. Do they belong together?")
+    return Scan(suv, ct_voxels, mask_voxels, {**notes, "warnings": warnings})

@@ -1,0 +1,102 @@
+"""The stages that bring scans into the run: phantoms, shard and resample."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dist_ad.config.pet import PetJob
+from dist_ad.data.splits import Case, assign_splits
+from dist_ad.data.volume_store import VolumeStore, is_store
+from dist_ad.distributed.threads import for_each
+from dist_ad.errors import UserError, raise_for_failed_cases
+from dist_ad.files import digest, read_json, replacing, write_json
+from dist_ad.pet import store
+from dist_ad.pet.calibrate import choose_rule
+from dist_ad.pet.phantoms import write_phantoms
+from dist_ad.pet.space import view
+from dist_ad.pet.store import ScanStore
+from dist_ad.stage import StageContext
+
+log = logging.getLogger(__name__)
+
+VIEWS = "scans in a model's field of view"
+Context = StageContext[PetJob]
+
+
+def open_split(listing: Path) -> tuple[ScanStore, list[str]]:
+    """The store and the cases that one of the shard stage's lists names."""
+    scans, cases = ScanStore(listing.parent / "store"), read_json(listing)["cases"]
+    for name, case in cases.items():
+        if name not in scans or scans.content_digest(name) != case["content"]:
+            raise UserError(f"{name} in {scans.root.resolve()} has changed. Delete {listing.parent} and run again.")
+    return scans, list(cases)
+
+
+def phantoms(context: Context) -> None:
+    write_phantoms(context.out / "scans", context.settings.data.phantoms)
+
+
+def _training_cases(cases: list[Case], job: PetJob) -> list[Case]:
+    kept = [case for case in cases if case.label == "normal" or not job.data.normal_only]
+    if not kept:
+        raise UserError(
+            "data.normal_only is set, and no training scan is known to be normal. "
+            "Give such scans an empty SEG.nii.gz, or put them in a folder named 'normal'."
+        )
+    return kept
+
+
+def shard(context: Context) -> None:
+    job = context.settings
+    source = context.inputs.get("phantoms/scans") or Path(job.data.source)
+    studies, root, failures = store.find_studies(source), source, {}
+    if not is_store(source):
+        root = context.shared / f"store-{digest(str(source))[:8]}"
+        failures = store.shard(studies, root)
+    scans = ScanStore(root)
+    for study in studies:
+        if (
+            job.performer.network.use_ct
+            and study.name not in failures
+            and "ct" not in scans.record(study.name)["arrays"]
+        ):
+            failures[study.name] = "It has no CT. Add it, or set performer.network.use_ct=false."
+    if not job.data.skip_bad_cases or len(failures) == len(studies):
+        raise_for_failed_cases(failures, "Mend or remove them, or set data.skip_bad_cases=true, and run again.")
+    for name, cause in failures.items():
+        log.warning(f"{name} is skipped: {cause}")
+
+    cases = [scans.case(study.name) for study in studies if study.name not in failures]
+    splits = assign_splits(cases, job.data.val_share, job.data.test_share)
+    splits["train"] = _training_cases(splits["train"], job)
+    choose_rule(job.calibration, [case.label for case in splits["val"]])
+    log.info("shard: " + ", ".join(f"{len(members)} {split}" for split, members in splits.items()))
+    if not splits["test"]:
+        log.warning("There are no test scans, so the report will show the validation scans, which is optimistic.")
+    for split in splits:
+        shown = split if splits[split] else "val"
+        listed = {case.name: {"content": scans.content_digest(case.name)} for case in splits[shown]}
+        if split == "test":
+            # Results name their input files, so they are out of date when those move.
+            listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
+        write_json(context.out / f"{split}.json", {"split": shown, "cases": listed})
+    with replacing(context.out / "store") as link:
+        link.symlink_to(root if root == source else os.path.relpath(root, context.out))
+
+
+def resample(context: Context) -> None:
+    def add(scans: ScanStore, views: VolumeStore, name: str) -> None:
+        seen = view(scans.scan(name), context.settings.field_of_view)
+        arrays = {"pet": seen.suv.clip(max=np.finfo(np.float16).max).astype(np.float16)}
+        arrays |= {} if seen.ct is None else {"ct": seen.ct.round().astype(np.int16)}
+        views.write(name, arrays, {"affine": seen.grid.affine.tolist()})
+
+    work = {}
+    for split in ("train", "val"):
+        scans, names = open_split(context.inputs[f"shard/{split}.json"])
+        views = VolumeStore.open_or_create(context.out / split, VIEWS)
+        work |= {name: partial(add, scans, views, name) for name in names if name not in views}
+    raise_for_failed_cases(for_each("resample", work))

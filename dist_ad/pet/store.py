@@ -1,0 +1,89 @@
+"""The store of scans: each on its own grid, so that one store serves models of any size."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dist_ad.data.splits import Case, Label
+from dist_ad.data.volume_store import VolumeStore, is_store
+from dist_ad.distributed.threads import for_each
+from dist_ad.errors import UserError
+from dist_ad.files import digest
+from dist_ad.imaging.volume import Volume
+from dist_ad.pet.scan import Scan, Study
+
+log = logging.getLogger(__name__)
+
+CONTENT = "PET/CT scans"
+
+
+def _array_digest(values: np.ndarray) -> str:
+    return digest([values.shape, hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()])
+
+
+class ScanStore(VolumeStore):
+    def __init__(self, root: Path, content: str = CONTENT) -> None:
+        super().__init__(root, content)
+
+    def add(self, study: Study) -> None:
+        if study.name in self:
+            record = self.record(study.name)
+            if record["stamp"] == study.stamp:
+                return
+            if record["source"] != study.source and Path(record["source"]).exists():
+                raise UserError(f"The store has a case of this name from {record['source']}. Rename one's folder.")
+        scan = study.read()
+        for warning in scan.notes.get("warnings", ()):
+            log.warning(f"{study.name}: {warning}")
+        label: Label = "normal" if study.normal else "unknown"
+        arrays = {"suv": scan.suv.voxels} | ({} if scan.ct is None else {"ct": scan.ct})
+        if scan.mask is not None:
+            arrays["mask"] = scan.mask.astype(np.uint8)
+            label = "lesions" if scan.mask.any() else "normal"
+        digests = {name: _array_digest(values) for name, values in arrays.items()}
+        identity = {"source": study.source, "stamp": study.stamp, "patient": study.patient, "split": study.split}
+        content = {"label": label, "affine": scan.suv.affine.tolist(), "digests": digests, "notes": dict(scan.notes)}
+        self.write(study.name, arrays, identity | content)
+
+    def scan(self, case: str) -> Scan:
+        record = self.record(case)
+        arrays = {name: self.read(case, name) for name in record["arrays"]}
+        mask = arrays["mask"] > 0 if "mask" in arrays else None
+        return Scan(Volume(arrays["suv"], np.array(record["affine"])), arrays.get("ct"), mask, record["notes"])
+
+    def content_digest(self, case: str) -> str:
+        record = self.record(case)
+        return digest([record["digests"], record["affine"], record["label"]])
+
+    def case(self, name: str) -> Case:
+        record = self.record(name)
+        return Case(name, record["patient"], record["split"], record["label"], record["digests"]["suv"])
+
+    def study(self, name: str) -> Study:
+        record = self.record(name)
+        normal = record["label"] == "normal"
+        read = partial(self.scan, name)
+        return Study(name, record["source"], record["patient"], record["split"], normal, record["stamp"], read)
+
+
+def find_studies(source: Path) -> list[Study]:
+    """The studies in a store or in a folder of raw scans."""
+    if not source.is_dir():
+        raise UserError(f"{source} is not a folder. Give the folder that holds the scans, or a store.")
+    if is_store(source):
+        store = ScanStore(source)
+        return [store.study(name) for name in store.cases()]
+    # Imported here so that work from a store loads no DICOM library.
+    from dist_ad.pet.discover import discover
+
+    return discover(source.absolute())
+
+
+def shard(studies: Sequence[Study], root: Path, workers: int | None = None) -> dict[str, str]:
+    """Add the studies that are new or changed. Returns the cause of each failure, by case."""
+    store = ScanStore.open_or_create(root, CONTENT)
+    return for_each("shard", {study.name: partial(store.add, study) for study in studies}, workers)

@@ -1,0 +1,95 @@
+"""Training a 3D VQ-GAN on one modality."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dist_ad.config.pet import PetJob
+from dist_ad.data.order import Draw
+from dist_ad.distributed.world import World
+from dist_ad.files import seed_from
+from dist_ad.models.discriminator import PatchDiscriminator
+from dist_ad.models.vqgan3d import Vqgan3d
+from dist_ad.pet.augment import augment
+from dist_ad.train.losses import mean_square, spectral_loss
+from dist_ad.train.perceptual import Perceptual
+from dist_ad.train.pretrained import lpips_weights
+from dist_ad.train.task import LOSS, PICTURE, Batch, Task
+
+
+def _coronal(volume: Tensor) -> Tensor:
+    """The middle slice above the maximum projection, head up and the patient's right on the left."""
+    return torch.cat([plane.T.flip(0, 1) for plane in (volume[:, volume.shape[1] // 2], volume.amax(1))])
+
+
+class VqganTask(Task):
+    network: Vqgan3d
+
+    def __init__(self, job: PetJob, modality: str) -> None:
+        super().__init__()
+        self.job, self.modality, self.settings = job, modality, job.vqgans[modality]
+        self.network = Vqgan3d(self.settings.network)
+        self.discriminator = PatchDiscriminator(self.settings.discriminator) if self.settings.loss.adversarial else None
+        # In a tuple, so that the frozen network stays out of the optimiser and the checkpoints.
+        self._perceptual: tuple[Perceptual, ...] = ()
+        if self.settings.loss.lpips:
+            self._perceptual = (Perceptual(job.lpips.network, lpips_weights(job.lpips.network, job.lpips.weights)),)
+
+    def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
+        groups = [(list(self.network.parameters()), 1.0)]
+        if self.discriminator:
+            groups.append((list(self.discriminator.parameters()), self.settings.discriminator_rate_ratio))
+        return groups
+
+    def _lpips(self, images: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """Summed over the three planes, on a random share of each plane's slices."""
+        perceptual = self._perceptual[0].to(images.device)
+        generators = [np.random.default_rng(seed_from(draw.seed, "slices")) for draw in draws]
+        samples = torch.arange(len(draws), device=images.device)[:, None]
+        planes = []
+        for axis in (2, 3, 4):
+            count = max(1, round(self.job.lpips.slice_share * images.shape[axis]))
+            chosen = np.stack([rng.permutation(images.shape[axis])[:count] for rng in generators])
+            slices = torch.from_numpy(chosen).to(images.device, non_blocking=True)
+            pair = (x.movedim(axis, 1)[samples, slices].flatten(0, 1) for x in (images, targets))
+            planes.append(perceptual(*pair).view(len(draws), count).mean(1))
+        return torch.stack(planes).sum(0)
+
+    def forward(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
+        volumes, job, weights = batch[self.modality], self.job, self.settings.loss
+        if self.training:
+            options = job.augmentation, job.field_of_view.spacing_mm, self.settings.crop
+            pairs = zip(volumes, draws, strict=True)
+            volumes = torch.stack([augment(volume, self.modality, draw.seed, *options) for volume, draw in pairs])
+        targets = volumes.float()[:, None]
+        masks = torch.cat([self.network.dropout_masks(1, seed_from(draw.seed, "dropout")) for draw in draws])
+        masks = masks if self.training else torch.ones_like(masks)
+        images, latents, tokens = self.network(targets, masks.to(targets.device, non_blocking=True))
+        if self.training:
+            self.network.quantiser.observe(latents, tokens, draws, self.settings.training.batch_size)
+
+        losses = {
+            "pixel": mean_square(images - targets),
+            "commitment": mean_square(latents - self.network.quantiser.lookup(tokens)),
+        }
+        if weights.spectral:
+            losses["spectral"] = spectral_loss(images, targets)
+        if weights.lpips:
+            losses["lpips"] = self._lpips(images, targets, draws)
+        if self.discriminator:
+            losses["adversarial"] = mean_square(self.discriminator(images, True) - 1)
+        total = torch.stack([getattr(weights, name) * loss for name, loss in losses.items()]).sum(0)
+        measures = {f"loss/{name}": loss for name, loss in losses.items()}
+        if self.discriminator:
+            fake, real = self.discriminator(torch.cat([images.detach(), targets])).chunk(2)
+            measures["loss/discriminator"] = own = (mean_square(fake) + mean_square(real - 1)) / 2
+            # It adds its gradient and not its value, so that the total follows the generator's progress.
+            total = total + (own - own.detach())
+        if not self.training:
+            measures[f"{PICTURE}reconstruction"] = torch.cat([_coronal(targets[0, 0]), _coronal(images[0, 0])], 1)
+        return measures | {LOSS: total}
+
+    def finish_step(self, step: int, total_steps: int, world: World) -> dict[str, Tensor]:
+        return self.network.quantiser.update(step, total_steps, world)

@@ -1,0 +1,1 @@
+"""One loop for every model, with its engine, checkpoints and shared losses."""

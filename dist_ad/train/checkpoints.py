@@ -1,0 +1,85 @@
+"""Checkpoints: written in the background, renamed into place, and checked before they are trusted."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from dist_ad.errors import UserError
+from dist_ad.files import check_format, digest_path, read_json, remove, remove_drafts, replacing, write_json
+from dist_ad.models.folder import save_weights
+from dist_ad.train.engine import State
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+STATE = "state.safetensors"
+RECORD = "checkpoint.json"
+
+
+def _saved(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*"), reverse=True)
+
+
+def intact_checkpoints(folder: Path) -> Iterator[tuple[int, State]]:
+    """Each step and its state, newest first."""
+    for path in _saved(folder):
+        try:
+            record = read_json(path / RECORD)
+        except (UserError, FileNotFoundError):
+            record = None
+        if record:
+            check_format(str(path), record.get("format_version"), FORMAT_VERSION)
+        if record and record.get("digest") == digest_path(path / STATE):
+            yield record["step"], load_file(path / STATE)
+        else:
+            log.warning(f"The checkpoint {path} is damaged; falling back to the one before.")
+
+
+def newest_checkpoint(folder: Path) -> tuple[int, State] | None:
+    newest = next(intact_checkpoints(folder), None)
+    if newest is None and _saved(folder):
+        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or delete the folder to train anew.")
+    return newest
+
+
+class CheckpointWriter:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder, self.keep = folder, keep
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        remove_drafts(folder)
+
+    def save(self, step: int, state: State) -> None:
+        self.wait()
+        self._writing = self._thread.submit(self._write, step, state)
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if writing := self._writing:
+            self._writing = None
+            writing.result()
+
+    def _write(self, step: int, state: State) -> None:
+        if broken := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
+            raise non_finite(f"'{broken[0]}'", step, self.folder)
+        target = self.folder / f"step-{step:09d}"
+        with replacing(target) as draft:
+            save_weights(draft / STATE, state)
+            record = {"format_version": FORMAT_VERSION, "step": step, "digest": digest_path(draft / STATE)}
+            write_json(draft / RECORD, record)
+        # Any later one is damaged, or training would have resumed from it: it must not count as kept.
+        for old in [path for path in _saved(self.folder) if path <= target][self.keep :]:
+            remove(old)
+
+
+def non_finite(what: str, step: int, folder: Path) -> UserError:
+    return UserError(
+        f"Training stopped: {what} is not finite at step {step}. Checkpoints in {folder} are from before that. "
+        "Lower the learning rate, or set runtime.precision=fp32."
+    )
