@@ -1,5 +1,7 @@
 """Where and how networks run: device, precision, memory layout and compilation."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -38,6 +40,14 @@ def _has_native_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def _reuse_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and faulting it in again takes a fifth of a CPU step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 1 << 30)
+
+
 @dataclass(frozen=True)
 class Device:
     place: torch.device
@@ -48,6 +58,8 @@ class Device:
     @classmethod
     def choose(cls, runtime: Runtime) -> Self:
         place = world.current().device(runtime.device)
+        if place.type == "cpu":
+            _reuse_freed_memory()
         bf16 = _has_native_bf16(place) if runtime.precision == "auto" else runtime.precision == "bf16"
         compile = place.type == "cuda" if runtime.compile == "auto" else runtime.compile
         return cls(place, bf16, compile, runtime.activation_checkpointing)

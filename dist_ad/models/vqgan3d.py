@@ -1,6 +1,8 @@
 """The 3D VQ-GAN's generator. Images are (batch, 1, x, y, z); everything between is channels-last."""
 
+import math
 from itertools import pairwise
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,18 @@ from dist_ad.config.networks import VqganNetwork
 from dist_ad.models.quantiser import Quantiser
 from dist_ad.models.runtime import Block
 from dist_ad.ops import edge_convolutions
+
+C = TypeVar("C", nn.Conv3d, nn.ConvTranspose3d)
+RELU_GAIN = math.sqrt(2)
+
+
+def _scaled(convolution: C, gain: float) -> C:
+    """Start with outputs `gain` times the size of the inputs. There is no normalisation, and under PyTorch's default
+    the signal fades beneath the biases, so that the encoder can collapse to a constant."""
+    taps = 8 if convolution.transposed else math.prod(convolution.kernel_size)
+    nn.init.normal_(convolution.weight, std=gain * (convolution.in_channels * taps) ** -0.5)
+    nn.init.zeros_(cast(Tensor, convolution.bias))
+    return convolution
 
 
 class ImageInput(nn.Conv3d):
@@ -25,9 +39,6 @@ class ImageOutput(nn.ConvTranspose3d):
 
     def __init__(self, width: int) -> None:
         super().__init__(width, 1, 4, 2, 1)
-        # The default treats the one output channel as the fan-in, which starts the image far too large.
-        nn.init.normal_(self.weight, std=0.1 * (8 * width) ** -0.5)
-        nn.init.zeros_(self.bias)
 
     def forward(self, features: Tensor, channel_masks: Tensor | None = None) -> Tensor:  # type: ignore[override]
         return edge_convolutions.to_images(features, self.weight, self.bias, channel_masks)
@@ -36,17 +47,17 @@ class ImageOutput(nn.ConvTranspose3d):
 class Residual(Block):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.spatial = nn.Conv3d(width, width, 3, padding=1)
-        self.pointwise = nn.Conv3d(width, width, 1)
+        self.spatial = _scaled(nn.Conv3d(width, width, 3, padding=1), RELU_GAIN)
+        self.pointwise = _scaled(nn.Conv3d(width, width, 1), 0.1)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu_(self.pointwise(F.relu_(self.spatial(x))).add_(x))
 
 
 class Resize(Block):
-    def __init__(self, convolution: nn.Module) -> None:
+    def __init__(self, convolution: C) -> None:
         super().__init__()
-        self.convolution = convolution
+        self.convolution: nn.Module = _scaled(convolution, RELU_GAIN)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu_(self.convolution(x))
@@ -64,13 +75,14 @@ class Vqgan3d(nn.Module):
         self.encoder = nn.Sequential(Resize(ImageInput(widths[0])), *residuals(widths[0]))
         for fine, coarse in pairwise(widths):
             self.encoder.extend([Resize(nn.Conv3d(fine, coarse, 4, 2, 1)), *residuals(coarse)])
-        self.encoder.append(nn.Conv3d(widths[-1], dimension, 3, padding=1))
+        self.encoder.append(_scaled(nn.Conv3d(widths[-1], dimension, 3, padding=1), 0.3))
         self.quantiser = Quantiser(settings.codebook)
         #: The decoder up to its only dropout.
-        self.trunk = nn.Sequential(nn.Conv3d(dimension, widths[-1], 3, padding=1), *residuals(widths[-1]))
+        self.trunk = nn.Sequential(_scaled(nn.Conv3d(dimension, widths[-1], 3, padding=1), 1), *residuals(widths[-1]))
         for coarse, fine in pairwise(reversed(widths)):
             self.trunk.extend([Resize(nn.ConvTranspose3d(coarse, fine, 4, 2, 1)), *residuals(fine)])
         self.output = ImageOutput(widths[0])
+        _scaled(self.output, 0.3)
 
     def dropout_masks(self, count: int, seed: int) -> Tensor:
         """(count, channels), on the CPU so that every device draws the same."""

@@ -1,5 +1,6 @@
 """Training a 3D VQ-GAN on one modality."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -45,17 +46,21 @@ class VqganTask(Task):
 
     def _lpips(self, images: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
         """Summed over the three planes, on a random share of each plane's slices."""
-        perceptual = self._perceptual[0].to(images.device)
         generators = [np.random.default_rng(seed_from(draw.seed, "slices")) for draw in draws]
         samples = torch.arange(len(draws), device=images.device)[:, None]
-        planes = []
+        # Planes of one shape go through the network together.
+        by_shape = defaultdict(list)
         for axis in (2, 3, 4):
             count = max(1, round(self.job.lpips.slice_share * images.shape[axis]))
             chosen = np.stack([rng.permutation(images.shape[axis])[:count] for rng in generators])
             slices = torch.from_numpy(chosen).to(images.device, non_blocking=True)
-            pair = (x.movedim(axis, 1)[samples, slices].flatten(0, 1) for x in (images, targets))
-            planes.append(perceptual(*pair).view(len(draws), count).mean(1))
-        return torch.stack(planes).sum(0)
+            pair = [x.movedim(axis, 1)[samples, slices] for x in (images, targets)]
+            by_shape[pair[0].shape].append(pair)
+        distances = []
+        for shape, pairs in by_shape.items():
+            ours, theirs = (torch.stack(side).flatten(0, 2) for side in zip(*pairs, strict=True))
+            distances.append(self._perceptual[0](ours, theirs).view(-1, *shape[:2]).mean(2))
+        return torch.cat(distances).sum(0)
 
     def forward(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
         volumes, job, weights = batch[self.modality], self.job, self.settings.loss

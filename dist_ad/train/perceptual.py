@@ -36,5 +36,9 @@ class Perceptual(nn.Module):
 
     def forward(self, images: Tensor, targets: Tensor) -> Tensor:
         """(count, 1, height, width), from 0 to 1; one distance for each pair."""
+        # Autocast would convert the frozen weights anew at every call.
+        kind = images.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        self.to(images.device).lpips.net.to(dtype=dtype, memory_format=torch.channels_last)
         layers = zip(self.lpips.lins, self._features(images), self._features(targets), strict=True)
         return torch.stack([weigh((a - b).square()).float().mean((1, 2, 3)) for weigh, a, b in layers]).sum(0)
