@@ -115,6 +115,25 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
     print(f"Report: {out / 'report.html'}")
 
 
+@app.command()
+def bench(
+    overrides: Overrides = None,
+    json: Annotated[Path | None, typer.Option(help="Also write the figures to this file.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Time this work alone: score or performer_step.")] = None,
+    fast_transformers: Annotated[
+        Path | None,
+        typer.Option(help="The unpacked source of pytorch-fast-transformers, for the peer's native kernel."),
+    ] = None,
+) -> None:
+    """Time scoring and the Performer step beside MONAI and performer-pytorch."""
+    from dist_ad.bench.run import bench
+    from dist_ad.files import write_json
+
+    rows = bench(only or [], overrides or [], fast_transformers)
+    if json:
+        write_json(json, rows)
+
+
 def main(*command: str) -> None:
     """`command` goes before the user's arguments; the scripts in tools/ and shards/ use it."""
     start_logging()

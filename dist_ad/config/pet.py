@@ -130,6 +130,8 @@ class Growing(Section):
     basis: Literal["excess", "suv", "none"] = "excess"
     share_of_peak: float = Field(0.4, gt=0, lt=1)
     reach_mm: PositiveFloat = 30
+    #: It takes in only voxels that score at least this share of the threshold.
+    share_of_threshold: Share = 0.5
 
 
 class Calibration(Section):

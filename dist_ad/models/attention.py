@@ -71,5 +71,6 @@ class CrossAttention(Attention):
         # Sequences that share a memory are one long list of queries.
         q = self._split(self.query(self.norm(x.reshape(len(memory), -1, x.shape[-1]))))
         if self.exact:
-            return self._merge(F.scaled_dot_product_attention(q, *memory.chunk(2, -1))).view(x.shape)
+            k, v = memory.chunk(2, -1)
+            return self._merge(F.scaled_dot_product_attention(q, k, v)).view(x.shape)
         return self._merge(favor.read(q, memory, self.projection)).view(x.shape)

@@ -13,7 +13,8 @@ from dist_ad.pet.detector import Maps
 from dist_ad.pet.lesions import dice_by_threshold
 from dist_ad.pet.scan import BODY_SUV, Scan
 
-BLOCK_MM = 60
+#: About the size of a false alarm. Lesions reach too large a share of larger blocks.
+BLOCK_MM = 20
 
 
 def choose_rule(settings: Calibration, labels: Iterable[Label]) -> str:

@@ -82,7 +82,8 @@ def _visits(series: Sequence[Series]) -> Iterator[list[Series]]:
     def day(one: Series) -> tuple[str, str]:
         return one.header.get("PatientID", ""), one.header.get("SeriesDate") or one.header.get("StudyDate", "")
 
-    studies, lone_cts = defaultdict(list), defaultdict(list)
+    studies: dict[str, list[Series]] = defaultdict(list)
+    lone_cts: dict[tuple[str, str], list[Series]] = defaultdict(list)
     for one in series:
         studies[one.header.get("StudyInstanceUID")].append(one)
     for study in studies.values():

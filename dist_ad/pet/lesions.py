@@ -24,7 +24,9 @@ def _widen(box: Box, margins: Sequence[int]) -> Box:
     return tuple(slice(max(0, part.start - by), part.stop + by) for part, by in zip(box, margins, strict=True))
 
 
-def _grow(detections: np.ndarray, suv: Volume, healed: np.ndarray, growing: Growing) -> np.ndarray:
+def _grow(
+    detections: np.ndarray, score: np.ndarray, threshold: float, suv: Volume, healed: np.ndarray, growing: Growing
+) -> np.ndarray:
     if growing.basis == "none":
         return detections > 0
     mask = np.zeros(detections.shape, bool)
@@ -37,7 +39,8 @@ def _grow(detections: np.ndarray, suv: Volume, healed: np.ndarray, growing: Grow
         if peak <= 0:
             mask[box] |= seed
             continue
-        regions, count = ndimage.label(uptake >= growing.share_of_peak * peak)
+        unusual = score[box] >= growing.share_of_threshold * threshold
+        regions, count = ndimage.label((uptake >= growing.share_of_peak * peak) & unusual)
         reached = np.zeros(count + 1, bool)
         reached[regions[seed]] = True
         reached[0] = False
@@ -47,7 +50,7 @@ def _grow(detections: np.ndarray, suv: Volume, healed: np.ndarray, growing: Grow
 
 def segment(score: np.ndarray, threshold: float, suv: Volume, healed: np.ndarray, growing: Growing) -> np.ndarray:
     """Each detection becomes the connected voxels around it that reach a share of its peak."""
-    return _grow(ndimage.label(score > threshold, TOUCHING)[0], suv, healed, growing)
+    return _grow(ndimage.label(score > threshold, TOUCHING)[0], score, threshold, suv, healed, growing)
 
 
 def dice_by_threshold(
@@ -59,7 +62,7 @@ def dice_by_threshold(
         detections, count = ndimage.label(score > float(LADDER[rung]), TOUCHING)
         if count > MOST_DETECTIONS:
             break
-        values[rung] = dice(_grow(detections, suv, healed, growing), truth)
+        values[rung] = dice(_grow(detections, score, float(LADDER[rung]), suv, healed, growing), truth)
     return values
 
 

@@ -33,16 +33,17 @@ def overview_png(scan: Scan, volumes: Mapping[str, Volume], threshold: float) ->
     outlines = [(mask, FOUND)] if scan.mask is None else [(upright(scan.mask), TRUE), (mask, FOUND)]
     x_mm, y_mm, z_mm = scan.suv.as_ras().grid.spacing_mm
     depth = int(np.unravel_index(score.argmax(), score.shape)[1])
+    depth_ratio = suv.shape[1] * y_mm / (suv.shape[0] * x_mm)
     figure = Figure(figsize=(12, 4.2))
     figure.subplots_adjust(0.005, 0.01, 0.995, 0.93, wspace=0.03)
-    front, side, normal, anomaly, fused = figure.subplots(1, 5)
+    front, side, normal, anomaly, fused = figure.subplots(1, 5, width_ratios=[1, depth_ratio, 1, 1, 1])
     uptake = {"cmap": "gray_r", "vmin": 0, "vmax": DISPLAY_SUV}
 
     for axes, axis, aspect in ((front, 1, z_mm / x_mm), (side, 0, z_mm / y_mm)):
         _draw(axes, suv.max(axis), aspect, **uptake)
-        _outline(axes, assessed.any(axis), UNSEEN)
+        _outline(axes, assessed.max(axis), UNSEEN)
         for region, colour in outlines:
-            _outline(axes, region.any(axis), colour)
+            _outline(axes, region.max(axis), colour)
     _draw(normal, (healed * assessed).max(1), z_mm / x_mm, **uptake)
     _draw(anomaly, score.max(1), z_mm / x_mm, cmap="magma", vmin=0, vmax=2 * threshold)
     if scan.ct is not None:

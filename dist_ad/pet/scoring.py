@@ -30,8 +30,8 @@ def _score_block(samples: Tensor, suv: Tensor, score: Score, intensity: Intensit
     healed = normal.mean(1).median(0).values
     clipped, normal = suv.clamp(max=ceiling), normal.flatten(0, 1)
     if score.kind == "tail":
-        # Reconstructions stop at the ceiling, so uptake beyond it says nothing where they come near it.
-        observed = torch.where(healed < ceiling / 2, suv, clipped)
+        # Reconstructions stop at the ceiling. Uptake beyond it counts only a little, or every bladder would stand out.
+        observed = clipped + (suv - clipped).log1p()
         values = tail_score(normal, observed, score.tail_base_suv, score.tail_slope)
     elif score.kind == "kde":
         values = kde_score(normal / ceiling, clipped / ceiling, score.kernel, score.epsilon)

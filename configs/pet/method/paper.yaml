@@ -8,3 +8,4 @@ score:
   kind: kde
 growing:
   basis: suv
+  share_of_threshold: 0

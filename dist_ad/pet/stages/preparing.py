@@ -94,7 +94,7 @@ def resample(context: Context) -> None:
         arrays |= {} if seen.ct is None else {"ct": seen.ct.round().astype(np.int16)}
         views.write(name, arrays, {"affine": seen.grid.affine.tolist()})
 
-    work = {}
+    work: dict[str, partial[None]] = {}
     for split in ("train", "val"):
         scans, names = open_split(context.inputs[f"shard/{split}.json"])
         views = VolumeStore.open_or_create(context.out / split, VIEWS)

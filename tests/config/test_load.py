@@ -1,0 +1,62 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dist_ad.config.load import load_job
+from dist_ad.errors import UserError
+
+
+def test_each_layer_overrides_the_one_before(tmp_path):
+    job = tmp_path / "job.yaml"
+    job.write_text(
+        "job: pet_performer\nrun_dir: r\nsize: small\nmethod: paper\ndata: {source: s}\n"
+        "score: {kind: residual}\nperformer.network.layers: 7\nseed: 1"
+    )
+    settings = load_job(str(job), ["seed=2", "pet_vqgan.training.learning_rate=1e-5", "pet_vqgan.crop=null"])
+    assert settings.sampling.sequences == 60  # the default
+    assert settings.field_of_view.shape == (80, 56, 120)  # the size
+    assert settings.growing.basis == "suv"  # the method
+    assert (settings.score.kind, settings.performer.network.layers) == ("residual", 7)  # the file
+    assert (settings.seed, settings.pet_vqgan.training.learning_rate, settings.pet_vqgan.crop) == (2, 1e-5, None)
+    assert settings.ct_vqgan.crop == (32, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.sorce=x", "Did you mean 'data.source'"),
+        ("source=x", "Did you mean 'data.source'"),
+        ("performer.layers=2", "Did you mean 'performer.network.layers'"),
+        ("Run_Dir=x", "Did you mean 'run_dir'"),
+        ("sampling=3", "is a section"),
+        ("size=huge", "size: Input should be 'demo', 'small' or 'paper'"),
+        ("sampling.sequences=0", "sampling.sequences"),
+        ("score.epsilon=nan", "score.epsilon"),
+        ("field_of_view.shape=[100,168,216]", "multiple of 8"),
+        ("field_of_view.shape=[8000,8000,8000]", "more than"),
+        ("pet_vqgan.crop=[16,16,16]", "32 voxels a side"),
+        ("seed", "key=value"),
+    ],
+)
+def test_a_mistake_is_named(override, message):
+    with pytest.raises(UserError, match=message):
+        load_job("pet_performer", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sedd: 1", "job.yaml: unknown key 'sedd'. Did you mean 'seed'"),
+        ("a: [", "not valid YAML"),
+        ("- a", "key: value"),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_job(str(tmp_path / "job.yaml"))
+
+
+@given(st.sampled_from(["010", "null", "true", "1e3", "[a]", "a: b", "a #b", "${x}", "$(id)", "a=b", "é 'q'"]))
+def test_a_path_stays_text(name):
+    assert load_job("pet_performer", [f"run_dir={name}"]).run_dir.endswith(f"/{name}")

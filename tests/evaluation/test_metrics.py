@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.metrics import average_precision_score, f1_score
+
+from dist_ad.evaluation.calibration import block_peaks, by_robust_tail, by_specificity
+from dist_ad.evaluation.metrics import PooledPrecision, dice
+
+
+@given(seed=st.integers(0, 99), decimals=st.sampled_from([0, 6]))
+def test_pooled_precision_and_dice_equal_scikit_learn(seed, decimals):
+    rng = np.random.default_rng(seed)
+    truth = rng.random((3, 20, 30)) < 0.1
+    scores = (rng.exponential(2, truth.shape) + 3 * truth).round(decimals).astype(np.float32)
+    pooled = PooledPrecision()
+    for own_scores, own_truth in zip(scores, truth, strict=True):
+        pooled.add(own_scores.T, own_truth.T)
+    assert pooled.value() == pytest.approx(average_precision_score(truth.ravel(), scores.ravel()), abs=1e-3)
+    assert dice(scores > 4, truth) == pytest.approx(f1_score(truth.ravel(), scores.ravel() > 4))
+
+
+def test_the_threshold_from_normal_scans_keeps_its_specificity():
+    rng = np.random.default_rng(0)
+    # For uniform scores, a threshold is its own specificity.
+    assert np.mean([by_specificity(rng.random(19), 0.8) for _ in range(2000)]) == pytest.approx(0.8, abs=0.01)
+
+
+def test_unlabelled_lesions_do_not_inflate_the_robust_threshold():
+    law = stats.invweibull(5)
+    clean = law.rvs((40, 300), random_state=0)
+    threshold = by_robust_tail(clean)
+    assert threshold == pytest.approx(law.isf(1 / 600), rel=0.1)
+    diseased = clean.copy()
+    diseased[:, :5] = 50
+    assert by_robust_tail(diseased) == pytest.approx(threshold, rel=0.1)
+    diseased[:, :5] = 5000
+    assert by_robust_tail(diseased) == pytest.approx(threshold, rel=0.1)
+
+
+def test_block_peaks_leave_out_what_is_not_body():
+    scores = np.arange(4 * 2 * 2).reshape(4, 2, 2)
+    assert block_peaks(scores, scores < 9, [2, 2, 2]).tolist() == [7]

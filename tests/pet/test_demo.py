@@ -1,0 +1,129 @@
+"""The demo's run, and the commands that use its model."""
+
+import shutil
+
+import nibabel as nib
+import numpy as np
+import pytest
+from scipy import ndimage
+from sklearn.metrics import average_precision_score
+
+from dist_ad.errors import UserError
+from dist_ad.evaluation.metrics import dice
+from dist_ad.files import read_json
+from dist_ad.imaging.volume import Volume
+from dist_ad.pet.detect import detect
+from dist_ad.pet.phantoms import phantom, write_study
+from dist_ad.pet.scan import Scan
+from dist_ad.pet.store import find_studies
+from tests.support import board, dist_ad, only, read_csv
+
+
+def voxels(path):
+    return nib.load(path).get_fdata()
+
+
+def test_the_demo_beats_a_suv_threshold_threefold(demo_run):
+    run, done = demo_run
+    assert str(run / "report.html") in done.stdout and "LPIPS is switched off" in done.stderr
+    assert "\x1b" not in done.stderr and "\r" not in done.stderr
+    truth, suv, scores, dices = [], [], [], []
+    for row in read_csv(run / "detections/scores.csv"):
+        truth.append(voxels(row["source"].replace("SUV", "SEG")) > 0)
+        suv.append(voxels(row["source"]))
+        scores.append(voxels(run / "detections" / row["case"] / "anomaly.nii.gz"))
+        if truth[-1].any():
+            dices.append(dice(voxels(run / "detections" / row["case"] / "mask.nii.gz") > 0, truth[-1]))
+    ours, baseline = (average_precision_score(np.ravel(truth), np.ravel(x)) for x in (scores, suv))
+    assert ours >= 3 * baseline and ours > 0.4
+    metrics = read_json(run / "metrics.json")
+    assert (metrics["auprc"], metrics["suv_threshold_auprc"]) == pytest.approx((ours, baseline), abs=1e-3)
+    assert 0.4 < metrics["dice"] == pytest.approx(np.mean(dices))
+    assert metrics["best_dice_upper_bound"] >= metrics["dice"]
+
+
+def test_tensorboard_and_the_report_show_the_run(demo_run):
+    run, _ = demo_run
+    common = {"loss/total", "speed/samples_per_second", "speed/share_waiting_for_data", "memory/gib"}
+    losses = {f"loss/{name}" for name in ("pixel", "spectral", "commitment", "adversarial", "discriminator")}
+    for modality in ("pet", "ct"):
+        events = board(only(run.glob(f"tensorboard/{modality}_vqgan-*")))
+        assert common | losses | {"codebook/used_share"} <= set(events.Tags()["scalars"])
+        assert events.Images("validation/picture/reconstruction")
+        assert events.Scalars("validation/loss/pixel")[-1].value < 0.015, "the encoder has collapsed"
+    assert common | {"tokens/marked_share"} <= set(board(only(run.glob("tensorboard/performer-*"))).Tags()["scalars"])
+    page = (run / "report.html").read_text()
+    assert page.count("data:image/png") == 8 and "upper bound" in page and "synthetic phantoms" in page
+
+
+@pytest.mark.parametrize("rule", ["normal", "unlabelled"])
+def test_calibration_without_masks_finds_a_useful_threshold(demo_run, tmp_path, rule):
+    run = shutil.copytree(demo_run[0], tmp_path / "run", symlinks=True)
+    done = dist_ad("demo", f"run_dir={run}", f"calibration.rule={rule}")
+    assert "sample: already finished" in done.stderr
+    assert read_json(run / "model/model.json")["calibration"]["rule"] == rule
+    assert read_json(run / "metrics.json")["dice"] > 0.7 * read_json(demo_run[0] / "metrics.json")["dice"]
+
+
+def test_detect_answers_on_the_inputs_own_grid(demo_run, tmp_path):
+    """Another spacing, axis order and origin than the model's, a lesion far above its ceiling, and an awkward name."""
+    scan = phantom(7, 5, with_lesions=False)
+    centre = np.array([70.0, 20, -220])
+    positions = nib.affines.apply_affine(scan.suv.affine, np.moveaxis(np.indices(scan.ct.shape), 0, -1))
+    lesion = np.linalg.norm(positions - centre, axis=-1) < 20
+    moved = nib.affines.from_matvec(np.eye(3), [300, -40, 900]) @ scan.suv.affine
+    suv, ct, truth = (
+        nib.Nifti1Image(x, moved).as_reoriented([[2, -1], [0, 1], [1, -1]])
+        for x in (scan.suv.voxels + np.float32(30) * lesion, scan.ct, lesion.astype(np.uint8))
+    )
+    raw, out = tmp_path / "raw <i>é", tmp_path / "out"
+    write_study(raw / "good", Scan(Volume(np.asarray(suv.dataobj), suv.affine), ct.get_fdata(), truth.get_fdata()))
+    write_study(raw / "no_ct", Scan(scan.suv))
+
+    done = dist_ad("detect", demo_run[0] / "model", raw, out, status=1)
+    assert "no_ct: This model attends to CT" in done.stderr
+    for name in ("anomaly", "mask"):
+        written = nib.load(out / "good" / f"{name}.nii.gz")
+        assert written.shape == suv.shape and np.allclose(written.affine, suv.affine)
+    top, table = read_csv(out / "good/lesions.csv")[0], read_csv(out / "good/lesions.csv")
+    np.testing.assert_allclose([float(top[f"{axis}_mm"]) for axis in "xyz"], centre + np.array([300, -40, 900]), atol=3)
+    assert float(top["volume_ml"]) == pytest.approx(lesion.sum() * 0.125, rel=0.1)
+    assert float(top["suv_max"]) == pytest.approx(suv.get_fdata().max(), abs=1e-3)
+    [row] = read_csv(out / "scores.csv")
+    assert (row["case"], row["source"], row["flagged"]) == ("good", str(raw / "good/SUV.nii.gz"), "1")
+    assert float(row["score"]) == voxels(out / "good/anomaly.nii.gz").max()
+    assert float(row["tumour_volume_ml"]) == pytest.approx(voxels(out / "good/mask.nii.gz").sum() * 0.125)
+    assert len(table) == ndimage.label(voxels(out / "good/mask.nii.gz"), np.ones((3, 3, 3)))[1]
+
+    assert "Dice at the calibrated threshold" in dist_ad("evaluate", out, raw).stdout
+    dist_ad("report", out)
+    assert "raw &lt;i&gt;é" in (out / "report.html").read_text()
+
+
+def test_a_store_and_its_raw_files_give_the_same_map_and_a_rerun_does_nothing(tiny_run, tmp_path):
+    raw = only(tiny_run.glob("stages/phantoms-*/scans/test"))
+    detect(tiny_run / "model", find_studies(raw), tmp_path, ["runtime.precision=fp32"])
+    path = tmp_path / "phantom-test001/anomaly.nii.gz"
+    np.testing.assert_array_equal(voxels(path), voxels(tiny_run / "detections/test_phantom-test001/anomaly.nii.gz"))
+    written = path.stat().st_mtime_ns
+    shutil.rmtree(tmp_path / "phantom-test000")
+    detect(tiny_run / "model", find_studies(raw), tmp_path, ["runtime.precision=fp32"])
+    assert path.stat().st_mtime_ns == written and len(read_csv(tmp_path / "scores.csv")) == 3
+    with pytest.raises(UserError, match="another model or other settings"):
+        detect(tiny_run / "model", find_studies(raw), tmp_path, ["sampling.sequences=2"])
+
+
+def test_body_outside_the_field_of_view_is_reported(tiny_run, tmp_path, caplog):
+    scan = phantom(0, 25, with_lesions=False)
+    suv, ct = (np.concatenate([x, x], axis=2) for x in (scan.suv.voxels, scan.ct))
+    write_study(tmp_path / "raw/long", Scan(Volume(suv, scan.suv.affine), ct))
+    [result] = detect(tiny_run / "model", find_studies(tmp_path / "raw"), tmp_path / "out").all()
+    assert 0.4 < result["assessed_share"] < 0.6 and "not assessed" in caplog.text
+    assert voxels(tmp_path / "out/long/assessed.nii.gz").any((0, 1)).sum() == 32
+
+
+def test_a_damaged_model_is_refused(tiny_run, tmp_path):
+    weights = shutil.copytree(tiny_run / "model", tmp_path / "model") / "weights.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    with pytest.raises(UserError, match="damaged"):
+        detect(tmp_path / "model", [], tmp_path / "out")

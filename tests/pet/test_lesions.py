@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from dist_ad.config.pet import Calibration, Growing, Intensity, Score
+from dist_ad.errors import UserError
+from dist_ad.imaging.volume import Volume
+from dist_ad.models.runtime import Device
+from dist_ad.ops import kde
+from dist_ad.pet.calibrate import choose_rule
+from dist_ad.pet.lesions import measure, segment
+from dist_ad.pet.scoring import score_samples
+
+CPU = Device(torch.device("cpu"))
+
+
+def test_the_figures_of_a_known_lesion():
+    affine = np.array([[0, -2, 0, 100], [2, 0, 0, -50], [0, 0, 2.5, 10], [0, 0, 0, 1.0]])
+    suv, mask = np.ones((30, 30, 30), np.float32), np.zeros((30, 30, 30), bool)
+    mask[5:16, 10:21, 4:13] = True
+    suv[mask] = 20
+    suv[10, 15, 8] = 120
+    [row] = measure(mask, Volume(suv, affine), suv)
+    assert (row["suv_max"], row["x_mm"], row["y_mm"], row["z_mm"]) == (120, 70, -30, 30)
+    assert row["volume_ml"] == pytest.approx(11 * 11 * 9 * 0.01)
+    assert row["tlg"] == pytest.approx(suv[mask].sum() * 0.01, abs=1e-3)
+    assert row["suv_mean"] == pytest.approx(20 + 100 / 1089, abs=1e-3)
+    # The hot voxel is a hundredth of the 1 ml sphere.
+    assert row["suv_peak"] == pytest.approx(21, abs=0.02)
+
+
+def test_growing_on_the_excess_stays_out_of_a_hot_neighbour():
+    healed = np.ones((40, 1, 1), np.float32)
+    healed[13:] = 8
+    suv, score = healed.copy(), np.zeros_like(healed)
+    suv[8:13, 0, 0] += [1, 3, 6, 3, 2.5]
+    score[9:12, 0, 0] = [3, 9, 3]
+
+    def grown(**settings):
+        return np.flatnonzero(segment(score, 5, Volume(suv, np.diag([5, 5, 5, 1.0])), healed, Growing(**settings)))
+
+    assert grown(basis="none").tolist() == [10]
+    assert grown(basis="excess").tolist() == [9, 10, 11]
+    assert grown(basis="excess", share_of_threshold=0).tolist() == [9, 10, 11, 12]
+    assert grown(basis="suv", share_of_threshold=0, reach_mm=30).tolist() == list(range(9, 17))
+
+
+@pytest.mark.parametrize("kind", ["tail", "kde", "residual"])
+def test_scoring_in_blocks_changes_nothing_and_only_raised_uptake_counts(kind, monkeypatch):
+    torch.manual_seed(0)
+    arguments = (0.3 + 0.1 * torch.rand(6, 2, 210)).half(), 5 * torch.rand(5, 6, 7), Score(kind=kind), Intensity(), CPU
+    score, healed = score_samples(*arguments)
+    monkeypatch.setitem(kde.BLOCK_VALUES, "cpu", 12 * 11)
+    assert_close(score_samples(*arguments), (score, healed))
+    assert torch.equal(score > 0, arguments[1] > healed)
+
+
+def test_uptake_above_the_ceiling_counts_in_cold_tissue_but_not_in_a_bladder():
+    samples = torch.tensor([0.2, 0.2, 1, 1]).expand(4, 2, 4)
+    score, _ = score_samples(samples, torch.tensor([20.0, 40, 20, 40]), Score(), Intensity(), CPU)
+    assert score[1] > score[0] > 20 and score[3] < 2
+
+
+def test_the_calibration_rule_follows_what_is_known():
+    assert choose_rule(Calibration(), ["unknown", "normal", "lesions"]) == "masks"
+    assert choose_rule(Calibration(), ["unknown", "normal"]) == "normal"
+    assert choose_rule(Calibration(), ["unknown"]) == "unlabelled"
+    with pytest.raises(UserError, match="known to be normal"):
+        choose_rule(Calibration(rule="normal"), ["lesions"])

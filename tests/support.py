@@ -1,0 +1,48 @@
+"""What several test files share."""
+
+import csv
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from dist_ad.config.load import load_job
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+TINY = [str(REPOSITORY / "tests" / "tiny.yaml")]
+COMMAND = [sys.executable, "-m", "dist_ad"]
+
+
+def tiny_job(*overrides):
+    return load_job(*TINY, overrides)
+
+
+def dist_ad(*arguments, status=0, **options):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def only(paths):
+    [path] = paths
+    return path
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.05)
+    return value
+
+
+def board(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(str(folder)).Reload()
