@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-slurm lint bench
 
 install: .venv/installed
 
 .venv/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,bench]'
+	$(BIN)/pip install --quiet --editable '.[dev,bench,deepspeed,mpi]'
 	touch $@
 
 demo: install
@@ -15,6 +15,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# Needs root on Debian: it installs SLURM, and starts two nodes on loopback.
+test-slurm: install
+	cluster=$$(tools/slurm-local up) && eval "$$cluster" && trap 'tools/slurm-local down' EXIT && $(BIN)/pytest -m slurm
 
 lint: install
 	$(BIN)/ruff check .

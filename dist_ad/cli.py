@@ -20,6 +20,7 @@ app = typer.Typer(
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 Source = Annotated[Path, typer.Argument(metavar="SRC", help="A folder of NIfTI or DICOM studies, or a store.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Detections = Annotated[Path, typer.Argument(metavar="OUT", help="The folder that 'detect' wrote.")]
 
 
@@ -31,13 +32,15 @@ class Modality(StrEnum):
 def launch(
     job: Annotated[str, typer.Argument(help="A job file, or the name of a built-in job.")],
     overrides: Overrides = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and run nothing.")] = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Return when the run has ended, as a local run does.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and any sbatch scripts, and run nothing.")
+    ] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="On SLURM, return only when the run has ended.")] = False,
 ) -> None:
     """Run every stage of a job that is not finished."""
     from dist_ad.launch.launch import launch
 
-    raise typer.Exit(launch(job, overrides or [], dry_run))
+    raise typer.Exit(launch(job, overrides or [], dry_run, wait))
 
 
 @app.command()
@@ -47,6 +50,35 @@ def demo(
     """Run the PET job on built-in phantoms, in minutes and with no download."""
     overrides = [argument for argument in arguments or [] if argument != Modality.pet]
     launch("pet_performer", ["size=demo", "data.source=phantoms", "cluster=local", "run_dir=runs/demo", *overrides])
+
+
+@app.command()
+def status(run: Run) -> None:
+    """Show each stage's state, step and time left, and the cause of any failure."""
+    from dist_ad.launch.status import status, table
+
+    print(table(status(run)))
+
+
+@app.command()
+def cancel(run: Run) -> None:
+    """End all of a run's jobs. Training saves first, and a new launch carries on from there."""
+    from dist_ad.launch.status import cancel
+
+    print("Cancelled." if cancel(run) else "Nothing of this run is running or queued.")
+
+
+@app.command()
+def aggregate(
+    run: Run,
+    model: Annotated[Path, typer.Argument(help="The model folder to write.")],
+    average: Annotated[int, typer.Option(min=1, metavar="K", help="Average the Performer's last K checkpoints.")] = 1,
+) -> None:
+    """Make a model from a run's checkpoints. New weights get a new threshold from the validation scans."""
+    from dist_ad.launch.aggregate import aggregate
+
+    aggregate(run, model, average)
+    print(f"Model: {model}")
 
 
 @app.command()
@@ -71,7 +103,10 @@ def detect(
     out: Annotated[Path, typer.Argument(help="The folder for the results.")],
     overrides: Overrides = None,
 ) -> None:
-    """Write each scan's anomaly map, mask and lesion table, and scores.csv."""
+    """Write each scan's anomaly map, mask and lesion table, and scores.csv.
+
+    Under srun, torchrun or mpirun, the ranks divide the work.
+    """
     from dist_ad.pet.store import find_studies
 
     studies = find_studies(source)
@@ -79,7 +114,8 @@ def detect(
     from dist_ad.distributed.world import joined
     from dist_ad.pet.detect import detect
 
-    with joined() as world:
+    device = "cpu" if "runtime.device=cpu" in (overrides or []) else "auto"
+    with joined(out, device) as world:
         start_logging(quiet=not world.is_main)
         detect(model, studies, out, overrides or [])
         if world.is_main:

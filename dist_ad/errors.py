@@ -8,6 +8,7 @@ from contextlib import contextmanager
 log = logging.getLogger(__name__)
 
 EXIT_INTERRUPTED = 130
+STOPPED = "Stopped. Run the same command again to carry on."
 
 
 class UserError(Exception):
@@ -18,12 +19,13 @@ class Interrupted(Exception):
     """Work stopped on request, with everything so far saved."""
 
 
-def raise_for_failed_cases(failures: Mapping[str, str], advice: str = "") -> None:
+def list_cases(causes: Mapping[str, str]) -> str:
+    return "\n".join(f"  {case}: {cause}" for case, cause in sorted(causes.items()))
+
+
+def raise_for_failed_cases(failures: Mapping[str, str]) -> None:
     if failures:
-        lines = [f"  {case}: {cause}" for case, cause in sorted(failures.items())]
-        raise UserError(
-            "\n".join([f"{len(failures)} case(s) failed; the others are finished.", *lines, advice]).strip()
-        )
+        raise UserError(f"{len(failures)} case(s) failed; the others are finished.\n{list_cases(failures)}")
 
 
 def explain(error: UserError | OSError) -> str:
@@ -40,5 +42,5 @@ def exit_with_message() -> Iterator[None]:
         log.error(explain(error))
         raise SystemExit(1) from None
     except (Interrupted, KeyboardInterrupt):
-        log.info("Stopped. Run the same command again to carry on.")
+        log.info(STOPPED)
         raise SystemExit(EXIT_INTERRUPTED) from None

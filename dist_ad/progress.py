@@ -5,11 +5,14 @@ import sys
 import time
 from datetime import timedelta
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
+
+from dist_ad.files import write_json
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 20
+SECONDS_BETWEEN_REPORTS = 3
 
 
 class _Console(logging.Handler):
@@ -17,7 +20,7 @@ class _Console(logging.Handler):
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         if not (sys.stderr.isatty() and getattr(record, "shown_as_bar", False)):
             # Looked up each time: a live bar swaps sys.stderr to keep lines above itself.
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
 
 
 def start_logging(file: Path | None = None, *, quiet: bool = False) -> None:
@@ -25,6 +28,8 @@ def start_logging(file: Path | None = None, *, quiet: bool = False) -> None:
     logger.handlers = [_Console(logging.ERROR if quiet else logging.INFO)]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    # A log on a full disk must not bury the message that says so.
+    logging.raiseExceptions = False
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
         handler = logging.FileHandler(file, encoding="utf-8")
@@ -33,6 +38,20 @@ def start_logging(file: Path | None = None, *, quiet: bool = False) -> None:
 
 
 class Progress:
+    _report_file: ClassVar[Path | None] = None
+
+    @classmethod
+    def report_to(cls, file: Path) -> None:
+        """From now on, keep this process's progress in `file`, where `dist-ad status` reads it."""
+        cls._report_file = file
+        cls("", 0)._report(None)
+
+    def _report(self, seconds_left: float | None) -> None:
+        self._last_report = time.monotonic()
+        if self._report_file:
+            state = {"done": self.done, "total": self.total, "seconds_left": seconds_left, "note": self._note}
+            write_json(self._report_file, state)
+
     def __init__(self, title: str, total: int, done: int = 0, *, visible: bool = True) -> None:
         from rich import console, progress
 
@@ -54,6 +73,7 @@ class Progress:
 
     def __enter__(self) -> Self:
         self._bar.start()
+        self._report(None)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -65,8 +85,10 @@ class Progress:
         self._note = note or self._note
         self._bar.update(self._task, completed=self.done, note=self._note)
         now = time.monotonic()
+        seconds_left = (now - self._started) / (self.done - self._done_at_start) * (self.total - self.done)
+        if now - self._last_report >= SECONDS_BETWEEN_REPORTS:
+            self._report(seconds_left)
         if now - self._last_line >= SECONDS_BETWEEN_LINES or self.done == self.total:
             self._last_line = now
-            seconds_left = (now - self._started) / (self.done - self._done_at_start) * (self.total - self.done)
             line = f"{self.title}: {self.done}/{self.total}, {timedelta(seconds=round(seconds_left))} left {self._note}"
             log.info(line.strip(), extra={"shown_as_bar": True})

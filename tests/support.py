@@ -6,7 +6,10 @@ import sys
 import time
 from pathlib import Path
 
+import nibabel
+
 from dist_ad.config.load import load_job
+from dist_ad.distributed.launchers import free_port
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TINY = [str(REPOSITORY / "tests" / "tiny.yaml")]
@@ -46,3 +49,20 @@ def board(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     return EventAccumulator(str(folder)).Reload()
+
+
+def torchrun(ranks):
+    endpoint = f"--master-addr=127.0.0.1 --master-port={free_port()}".split()
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *endpoint]
+
+
+def weights(run):
+    return (run / "model/weights.safetensors").read_bytes()
+
+
+def saved_steps(run, stage="pet_vqgan"):
+    return sorted(int(path.name.removeprefix("step-")) for path in run.glob(f"checkpoints/{stage}-*/step-*"))
+
+
+def maps(folder):
+    return {path.parent.name: nibabel.load(path).get_fdata() for path in sorted(folder.glob("*/anomaly.nii.gz"))}

@@ -10,7 +10,7 @@ import torch
 from dist_ad.config.load import load_job
 from dist_ad.config.pet import PetJob
 from dist_ad.data.order import Draw
-from dist_ad.distributed.world import World
+from dist_ad.distributed.world import ALONE
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
 from dist_ad.pet.performer_task import PerformerTask
@@ -61,7 +61,7 @@ def score(job: PetJob, device: Device) -> Work:
 
 
 def performer_step(job: PetJob, device: Device) -> Work:
-    engine = Engine(device.prepare(PerformerTask(job)), job.performer.training, device, World())
+    engine = Engine(device.prepare(PerformerTask(job)), job.performer.training, device, ALONE)
     batch = {modality: random_tokens(job, 1, device).flatten(1) for modality in ("pet", "ct")}
     steps = itertools.count()
 

@@ -1,21 +1,11 @@
 """Settings that every job has."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-
-def absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
-
-
-Share = Annotated[float, Field(ge=0, le=1)]
-AbsolutePath = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+from dist_ad.config.cluster import Site
+from dist_ad.config.section import AbsolutePath, Section
 
 
 class Runtime(Section):
@@ -50,12 +40,12 @@ class Checkpoints(Section):
     every_minutes: PositiveFloat = 5
     every_steps: PositiveInt | None = None
     #: At least two, so that a damaged one has one to fall back on.
-    keep: int = Field(3, ge=2)
+    keep: int = Field(5, ge=2)
 
 
 class Logging(Section):
     every_steps: PositiveInt = 20
-    #: How many times in a training to validate and draw pictures.
+    #: How many times in a training to save, validate and draw pictures.
     validations: PositiveInt = 10
     validation_samples: PositiveInt = 4
 
@@ -67,9 +57,14 @@ class JobSettings(Section):
     run_dir: AbsolutePath
     seed: NonNegativeInt = 0
     init_from: AbsolutePath | None = None
-    cluster: Literal["auto", "local"] = "auto"
+    #: auto, local, slurm, or a site profile's name or path.
+    cluster: str = "auto"
+    site: Site = Site()
+    nodes: PositiveInt = 1
     ranks_per_node: PositiveInt = 1
-    engine: Literal["ddp"] = "ddp"
+    engine: Literal["ddp", "zero1", "zero2", "zero3"] = "ddp"
+    #: How long ranks wait for one that hangs within a step.
+    rank_timeout_minutes: PositiveFloat = 30
     runtime: Runtime = Runtime()
     checkpoints: Checkpoints = Checkpoints()
     logging: Logging = Logging()

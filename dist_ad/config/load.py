@@ -1,4 +1,4 @@
-"""Builds settings from layers: defaults, the size preset, the method preset, the job file, then `key=value`."""
+"""Builds settings from layers: defaults, the size and method presets, the site, the job file, then `key=value`."""
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
+from dist_ad.config import sweep
 from dist_ad.config.pet import PetJob
 from dist_ad.errors import UserError
 
@@ -55,7 +56,7 @@ def _leaves(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, An
 
 def _check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
     known = [key for key, _ in _leaves(schema)]
-    for key in layer:
+    for key in (name.removeprefix(sweep.PREFIX) if schema is PetJob else name for name in layer):
         if key in known:
             continue
         if inside := [name for name in known if name.startswith(f"{key}.")]:
@@ -79,20 +80,31 @@ def read_yaml(path: Path) -> Flat:
     return flatten(tree)
 
 
-def parse_overrides(schema: type[BaseModel], overrides: Sequence[str]) -> Flat:
+def _value(text: Any, kind: Any) -> Any:
     """Values stay text until their type is known, so that a path is never read as a number or a comment."""
+    if isinstance(text, str) and text.lower() in ("null", "none") and type(None) in get_args(kind):
+        return None
+    return _list(text) if isinstance(text, str) and "tuple" in str(kind) else text
+
+
+def _list(text: str) -> list[Any]:
+    """From "a,b" or "[a,b]". The items stay text."""
+    try:
+        items = yaml.load(text if text.startswith("[") else f"[{text.strip('()')}]", yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"'{text}' is not a list such as [a,b].") from error
+    return items if isinstance(items, list) else [items]
+
+
+def parse_overrides(schema: type[BaseModel], overrides: Sequence[str]) -> Flat:
     types, layer = dict(_leaves(schema)), {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"'{override}' is not of the form key=value.")
         _check_keys(schema, {key: text}, "command line")
-        value: Any = text
-        if text.lower() in ("null", "none") and type(None) in get_args(types[key]):
-            value = None
-        elif "tuple" in str(types[key]):
-            value = [item.strip() for item in text.strip("[]() ").split(",")]
-        layer[key] = value
+        kind = types[key.removeprefix(sweep.PREFIX)]
+        layer[key] = [_value(item, kind) for item in _list(text)] if key not in types else _value(text, kind)
     return layer
 
 
@@ -117,14 +129,40 @@ def find_job(job: str) -> Path:
     raise UserError(f"There is no job file {job}. Give a YAML file, or one of: {names}.")
 
 
-def load_job(job: str, overrides: Sequence[str] = ()) -> PetJob:
-    path = find_job(job)
-    chosen = _check_keys(PetJob, read_yaml(path), str(path)) | parse_overrides(PetJob, overrides)
-    if chosen.get("job") != "pet_performer":
-        raise UserError(f"{path} must name its job: add 'job: pet_performer'.")
+def _site_profile(cluster: str) -> Flat:
+    if cluster in ("auto", "local", "slurm"):
+        return {}
+    folders = Path("configs/sites"), bundled("configs") / "sites"
+    for path in (Path(cluster), *(folder / f"{cluster}.yaml" for folder in folders)):
+        if path.is_file():
+            return _check_keys(PetJob, read_yaml(path), str(path))
+    profiles = ", ".join(sorted({path.stem for folder in folders for path in folder.glob("*.yaml")}))
+    raise UserError(f"cluster: '{cluster}' is not auto, local, slurm, a file, or a site profile ({profiles}).")
+
+
+def _with_presets(chosen: Flat) -> PetJob:
     presets: Flat = {}
     for axis in ("size", "method"):
         preset = bundled("configs") / "pet" / axis / f"{chosen.get(axis)}.yaml"
         if preset.is_file():
             presets |= read_yaml(preset)
-    return build(PetJob, presets | chosen)
+    return build(PetJob, presets | _site_profile(str(chosen.get("cluster", "auto"))) | chosen)
+
+
+def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, PetJob]:
+    """The settings of each variant of a sweep, by label. A plain job has one, labelled ""."""
+    path, given = find_job(job), parse_overrides(PetJob, overrides)
+    written = _check_keys(PetJob, read_yaml(path), str(path))
+    # One value on the command line takes a key out of the file's sweep.
+    chosen = {key: value for key, value in written.items() if key.removeprefix(sweep.PREFIX) not in given} | given
+    if chosen.get("job") != "pet_performer":
+        raise UserError(f"{path} must name its job: add 'job: pet_performer'.")
+    axes = {key.removeprefix(sweep.PREFIX): chosen.pop(key) for key in list(chosen) if key.startswith(sweep.PREFIX)}
+    return {label: _with_presets(chosen | values) for label, values in sweep.variants(axes).items()}
+
+
+def load_job(job: str, overrides: Sequence[str] = ()) -> PetJob:
+    variants = load_variants(job, overrides)
+    if "" not in variants:
+        raise UserError("A sweep can be launched, but cannot be used here.")
+    return variants[""]

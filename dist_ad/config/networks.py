@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from dist_ad.config.common import Section, Share
+from dist_ad.config.section import Section, Share
 
 
 class Codebook(Section):

@@ -13,8 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from dist_ad.config.common import AbsolutePath, JobSettings, Runtime, Section, Share, Training, absolute
+from dist_ad.config.cluster import Resources
+from dist_ad.config.common import JobSettings, Runtime, Training
 from dist_ad.config.networks import DiscriminatorNetwork, PerformerNetwork, VqganNetwork
+from dist_ad.config.section import AbsolutePath, Section, Share, absolute
 
 PHANTOMS = "phantoms"
 MAX_FIELD_OF_VIEW_VOXELS = 512**3
@@ -113,6 +115,8 @@ class Sampling(Section):
     mark_below: float = Field(0.025, gt=0, lt=1)
     sequences: int = Field(60, ge=1, le=10_000)
     decodes: int = Field(4, ge=1, le=64)
+    #: Sequences healed in one batch. Ranks that share a scan divide whole blocks, so results never depend on them.
+    block: PositiveInt = 60
     seed: NonNegativeInt = 0
 
 
@@ -162,6 +166,22 @@ class DetectOptions(Section):
     runtime: Runtime = Runtime()
 
 
+class StageResources(Section):
+    all: Resources = Resources(cpus_per_rank=8, memory_gb_per_rank=32, minutes=720)
+    phantoms: Resources = Resources()
+    shard: Resources = Resources()
+    resample: Resources = Resources()
+    pet_vqgan: Resources = Resources()
+    ct_vqgan: Resources = Resources()
+    tokenise: Resources = Resources()
+    performer: Resources = Resources()
+    sample: Resources = Resources()
+    calibrate: Resources = Resources()
+    detect: Resources = Resources()
+    evaluate: Resources = Resources()
+    report: Resources = Resources()
+
+
 class PetJob(JobSettings):
     data: Data
     field_of_view: FieldOfView = FieldOfView()
@@ -175,6 +195,7 @@ class PetJob(JobSettings):
     score: Score = Score()
     growing: Growing = Growing()
     calibration: Calibration = Calibration()
+    resources: StageResources = StageResources()
 
     @property
     def vqgans(self) -> dict[str, Vqgan]:

@@ -37,9 +37,15 @@ def global_batch(seed: int, samples: int, batch_size: int, step: int) -> list[Dr
     return draws
 
 
-def micro_batches(batch: list[Draw], rank: int, ranks: int, most: int | None) -> list[list[Draw]]:
-    """This rank's part of `batch`. Every rank gets equally many micro-batches, or a collective would hang."""
-    largest_share = -(-len(batch) // ranks)
+def accumulation(batch_size: int, ranks: int, most: int | None) -> tuple[int, int]:
+    """The size and number of a step's micro-batches. Every rank takes equally many, or a collective would hang."""
+    largest_share = -(-batch_size // ranks)
     size = min(most or largest_share, largest_share)
+    return size, -(-largest_share // size)
+
+
+def micro_batches(batch: list[Draw], rank: int, ranks: int, most: int | None) -> list[list[Draw]]:
+    """This rank's part of `batch`."""
+    size, count = accumulation(len(batch), ranks, most)
     mine, filler = batch[rank::ranks], Draw(batch[0].index, batch[0].seed, weight=0)
-    return [mine[start : start + size] or [filler] for start in range(0, largest_share, size)]
+    return [mine[number * size : (number + 1) * size] or [filler] for number in range(count)]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dist_ad.errors import UserError
-from dist_ad.files import check_format, read_json, replacing, write_json
+from dist_ad.files import check_format, read_json, remove_drafts, replacing, write_json
 
 FORMAT_VERSION = 1
 
@@ -21,6 +21,8 @@ def index_path(tar: Path) -> Path:
 def write_shard(tar: Path, samples: Iterable[tuple[str, Mapping[str, np.ndarray]]]) -> None:
     from webdataset import TarWriter
 
+    for path in (tar, index_path(tar)):
+        remove_drafts(tar.parent, path.name)
     with replacing(tar) as draft, draft.open("wb") as file, TarWriter(file, mtime=0) as writer:
         for key, arrays in samples:
             # WebDataset ends a key at its first dot.

@@ -10,18 +10,25 @@ from dist_ad.errors import Interrupted
 
 T = TypeVar("T")
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 requested = threading.Event()
+#: Set as well by USR2, with which a scheduler says that time is nearly up.
+warned = threading.Event()
+
+
+def signals() -> list[signal.Signals]:
+    # Under nohup a hang-up is meant to change nothing.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, *hang_up]
 
 
 def listen() -> None:
-    def handle(_number: int, _frame: FrameType | None) -> None:
+    def handle(number: int, _frame: FrameType | None) -> None:
+        if number == signal.SIGUSR2:
+            warned.set()
         requested.set()
 
-    for number in SIGNALS:
-        # Under nohup a hang-up is meant to change nothing.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, handle)
+    for number in signals():
+        signal.signal(number, handle)
 
 
 def between(items: Iterable[T]) -> Iterator[T]:

@@ -2,22 +2,30 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dist_ad.distributed.launchers import end_meeting, find_rank
 from dist_ad.errors import UserError
 
 T = TypeVar("T")
 
-#: Ranks wait this long for one that works alone, on sharding for example. A dead rank is noticed at once.
+#: Between pieces of work, ranks wait this long for one that has more to do. A dead rank is noticed at once.
 PATIENCE = timedelta(hours=24)
+_LOST_RANK = re.compile(r"Connection (closed|reset)|Timed out waiting|Broken pipe|Read error|remote process exited")
+
+
+class LostRank(UserError):
+    """The effect of another rank's failure, not its cause."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,9 @@ class World:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    #: Both go through the CPU, so they never wait for a GPU: one for use within a step, and one with PATIENCE.
+    prompt_group: Any = None
+    patient_group: Any = None
 
     @property
     def is_main(self) -> bool:
@@ -33,29 +44,44 @@ class World:
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
+    def spans(self, count: int) -> list[slice]:
+        """`count` things in even, consecutive parts: one for each rank."""
+        return [slice(count * rank // self.size, count * (rank + 1) // self.size) for rank in range(self.size)]
+
     def sum(self, tensor: Tensor) -> Tensor:
         """Add up over ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def any(self, *flags: bool) -> list[bool]:
-        """Whether each flag is set on some rank. It goes through the CPU, so it never waits for a GPU."""
-        return [bool(count) for count in self.sum(torch.tensor(flags, dtype=torch.int32))]
+    def transpose(self, rows: Tensor, row_count: int, columns: Sequence[slice]) -> Tensor:
+        """From this rank's span of the rows with every column, to every row with this rank's `columns`."""
+        if self.size == 1:
+            return rows
+        parts = [rows[..., span] for span in columns]
+        result = rows.new_empty(row_count, *parts[self.rank].shape[1:])
+        incoming = [result[span].numel() for span in self.spans(row_count)]
+        outgoing = torch.cat([part.flatten() for part in parts])
+        dist.all_to_all_single(result.view(-1), outgoing, incoming, [part.numel() for part in parts])
+        return result
 
-    def barrier(self) -> None:
-        self.any(False)
+    def any(self, *flags: bool) -> list[bool]:
+        """Whether each flag is set on some rank."""
+        counts = torch.tensor(flags, dtype=torch.int32)
+        if self.size > 1:
+            dist.all_reduce(counts, group=self.prompt_group)
+        return counts.bool().tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value, on every rank."""
+        """Every rank's JSON value, on every rank, however long they take to get here."""
         if self.size == 1:
             return [value]
-        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        lengths = torch.zeros(self.size, dtype=torch.int64)
-        lengths[self.rank] = len(data)
-        table = torch.full((self.size, int(self.sum(lengths).max())), 0, dtype=torch.uint8)
-        table[self.rank, : len(data)] = data
-        return [json.loads(row[:n].numpy().tobytes()) for row, n in zip(self.sum(table), lengths, strict=True)]
+        texts = [""] * self.size
+        dist.all_gather_object(texts, json.dumps(value), group=self.patient_group)
+        return list(map(json.loads, texts))
+
+    def barrier(self) -> None:
+        self.gather(None)
 
     def device(self, wanted: str = "auto") -> torch.device:
         if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
@@ -66,22 +92,38 @@ class World:
         return torch.device("cuda", self.local_rank % torch.cuda.device_count())
 
 
+ALONE = World()
+_current = ALONE
+
+
 def current() -> World:
-    if not dist.is_initialized():
-        return World()
-    return World(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
+    return _current
 
 
 @contextmanager
-def joined(wanted_device: str = "auto") -> Iterator[World]:
-    """Join the ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe, if there are several."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield World()
+def joined(meeting_folder: Path, wanted_device: str = "auto", timeout_minutes: float = 30) -> Iterator[World]:
+    """Join the other ranks that a launcher started, if there are any."""
+    global _current
+    if threads := find_rank(meeting_folder):
+        torch.set_num_threads(threads)
+    rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+    if size == 1:
+        yield ALONE
         return
-    device = World(local_rank=int(os.environ.get("LOCAL_RANK", 0))).device(wanted_device)
+    device, timeout = World(local_rank=local_rank).device(wanted_device), timedelta(minutes=timeout_minutes)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
-    yield current()
-    current().barrier()
-    dist.destroy_process_group()
+    try:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+        prompt, patient = (dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, PATIENCE))
+        end_meeting(meeting_folder)
+        _current = World(rank, size, local_rank, prompt, patient)
+        yield _current
+        _current.barrier()
+        dist.destroy_process_group()
+    except RuntimeError as error:
+        if _LOST_RANK.search(str(error)):
+            raise LostRank(f"Rank {rank} lost contact with another rank, which has died or hangs.") from error
+        raise
+    finally:
+        _current = ALONE

@@ -2,45 +2,39 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 from types import FrameType
 
-from dist_ad.distributed.stop import SIGNALS
+from dist_ad.distributed import stop
+from dist_ad.distributed.launchers import LOOPBACK, free_port, variables
 from dist_ad.distributed.threads import cores
 from dist_ad.errors import EXIT_INTERRUPTED, UserError
-from dist_ad.launch.run_folder import RunFolder
+from dist_ad.files import write_text
+from dist_ad.launch.plan import Plan
+from dist_ad.launch.records import Records
 
 #: How long the other ranks get to end by themselves once one has failed.
 GRACE_SECONDS = 5
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-def _start(run: RunFolder, code: Path) -> list[subprocess.Popen[bytes]]:
-    size = run.settings.ranks_per_node
+def _start(plan: Plan, code: Path) -> list[subprocess.Popen[bytes]]:
+    size, port = plan.settings.ranks_per_node, free_port()
     environment = {"OMP_NUM_THREADS": str(max(1, cores() // size)), **os.environ}
-    environment |= {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
-    environment.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
     # -P keeps the working folder, which may hold newer code, off the import path.
-    command = [sys.executable, "-P", "-m", "dist_ad.launch.worker", str(run.root)]
+    command = [sys.executable, "-P", "-m", "dist_ad.launch.worker", str(plan.root)]
     return [
-        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment | {"RANK": str(n), "LOCAL_RANK": str(n)})
+        subprocess.Popen(command, stdin=subprocess.PIPE, env=environment | variables(n, size, n, LOOPBACK, port))
         for n in range(size)
     ]
 
 
-def run_locally(run: RunFolder, code: Path) -> int:
+def run_locally(plan: Plan, code: Path, records: Records) -> int:
     """Returns the exit status. A signal asks the ranks to save and stop; a second Ctrl-C ends them at once."""
-    workers = _start(run, code)
+    workers = _start(plan, code)
     asked_at: list[float] = []
 
     def forward(number: int, _frame: FrameType | None) -> None:
@@ -49,8 +43,7 @@ def run_locally(run: RunFolder, code: Path) -> int:
         for worker in workers:
             worker.send_signal(signal.SIGKILL if impatient else signal.SIGTERM)
 
-    handled = [number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, forward) for number in handled}
+    previous = {number: signal.signal(number, forward) for number in stop.signals()}
     failed_at, first_failure = None, (0, 0)
     while None in (codes := [worker.poll() for worker in workers]) or (any(codes) and not failed_at):
         if not failed_at and any(codes):
@@ -67,5 +60,9 @@ def run_locally(run: RunFolder, code: Path) -> int:
         return EXIT_INTERRUPTED
     if status < 0:
         hint = " (often a sign of too little memory)" if status == -signal.SIGKILL else ""
-        raise UserError(f"Rank {rank} was ended by {signal.Signals(-status).name}{hint}. Run again to carry on.")
+        cause = f"Rank {rank} was ended by {signal.Signals(-status).name}{hint}. Run again to carry on."
+        for unit in plan.units.values():
+            if records.progress_file(unit.name).exists() and not unit.is_done:
+                write_text(records.failure_file(unit.name), cause)
+        raise UserError(cause)
     return status

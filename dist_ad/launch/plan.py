@@ -1,44 +1,104 @@
-"""What a launch freezes for its workers: the settings, the stage graph and a copy of the code."""
+"""A launch's plan: one job, or the variants of a sweep. It is frozen in the run folder with a copy of the code."""
 
+import graphlib
 import shutil
-from dataclasses import asdict, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import yaml
 
 from dist_ad.config.load import PACKAGE, bundled
 from dist_ad.config.pet import PetJob
 from dist_ad.errors import UserError
-from dist_ad.files import digest_path, read_json, replacing, write_json, write_text
+from dist_ad.files import digest, digest_path, read_json, replacing, write_json, write_text
 from dist_ad.launch.run_folder import RunFolder
 from dist_ad.stage import Stage
 
 PLAN = "plan.json"
 
 
-def _snapshot_code(root: Path) -> Path:
-    """Files are copied as they are on disk, committed or not, so that later edits cannot reach a running job."""
-    folder = root / "code" / digest_path(PACKAGE)
-    if not folder.is_dir():
-        with replacing(folder) as draft:
-            shutil.copytree(PACKAGE, draft / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
-            for name in ("configs", "jobs"):
-                shutil.copytree(bundled(name), draft / PACKAGE.name / name, dirs_exist_ok=True)
-    return folder
+@dataclass(frozen=True)
+class Unit:
+    """One stage under one set of settings, with every variant that shares it."""
+
+    name: str
+    stage: Stage
+    runs: list[RunFolder]
+    parents: list[str]
+
+    @property
+    def is_done(self) -> bool:
+        return self.runs[0].is_done(self.stage)
+
+    def publish(self) -> None:
+        for run in self.runs:
+            run.publish(self.stage)
 
 
-def freeze(run: RunFolder) -> Path:
-    """Returns the folder to import the code from."""
-    code, settings = _snapshot_code(run.root), run.settings.model_dump(mode="json")
-    stages = [asdict(replace(stage, check=None)) for stage in run.stages.values()]
-    write_text(run.root / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-    write_json(run.root / PLAN, {"code": code.name, "settings": settings, "stages": stages})
-    return code
+class Plan:
+    def __init__(self, root: Path, variants: Mapping[str, tuple[PetJob, list[Stage]]]) -> None:
+        """The variant of a plain job is labelled "", and lives in `root` itself."""
+        self.root = root
+        self.runs = {
+            label: RunFolder(root / "sweep" / label if label else root, root, settings, stages)
+            for label, (settings, stages) in variants.items()
+        }
+        #: Where and how to run is the same in all variants.
+        self.settings = next(iter(variants.values()))[0]
+        found: dict[str, Unit] = {}
+        for run in self.runs.values():
+            names: dict[str, str] = {}
+            for stage in run.stages.values():
+                parents = [names[parent] for parent in stage.parents]
+                name = names[stage.name] = f"{stage.name}-{digest([stage.settings, parents])[:12]}"
+                found.setdefault(name, Unit(name, stage, [], parents)).runs.append(run)
+        sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
+        for unit in found.values():
+            sorter.add(unit.stage.name, *unit.stage.parents)
+        order = list(sorter.static_order())
+        self.units = dict(sorted(found.items(), key=lambda item: order.index(item[1].stage.name)))
 
+    def title(self, unit: Unit) -> str:
+        labels = [label for label, run in self.runs.items() if run in unit.runs]
+        if len(labels) == len(self.runs):
+            return unit.stage.name
+        return f"{unit.stage.name} [{labels[0]}{f' and {len(labels) - 1} more' if labels[1:] else ''}]"
 
-def thaw(root: Path) -> RunFolder:
-    if not (root / PLAN).is_file():
-        raise UserError(f"{root} is not a run folder: it has no {PLAN}.")
-    plan = read_json(root / PLAN)
-    settings = PetJob.model_validate(plan["settings"] | {"run_dir": str(root)})
-    return RunFolder(settings, [Stage(**stage) for stage in plan["stages"]])
+    def to_do(self) -> dict[str, list[Unit]]:
+        """The unfinished units of each stage, in an order that can be run."""
+        stages: dict[str, list[Unit]] = {}
+        for unit in self.units.values():
+            if not unit.is_done:
+                stages.setdefault(unit.stage.name, []).append(unit)
+        return stages
+
+    def code_folder(self) -> Path:
+        return self.root / "code" / digest_path(PACKAGE)
+
+    def freeze(self) -> Path:
+        """Returns the folder to import the code from. Later edits, committed or not, cannot reach the copy."""
+        if not (code := self.code_folder()).is_dir():
+            with replacing(code) as draft:
+                shutil.copytree(PACKAGE, draft / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+                for name in ("configs", "jobs"):
+                    shutil.copytree(bundled(name), draft / PACKAGE.name / name, dirs_exist_ok=True)
+        variants = {}
+        for label, run in self.runs.items():
+            settings = run.settings.model_dump(mode="json")
+            write_text(run.root / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+            stages = [asdict(replace(stage, check=None)) for stage in run.stages.values()]
+            variants[label] = {"settings": settings, "stages": stages}
+        write_json(self.root / PLAN, {"code": code.name, "variants": variants})
+        return code
+
+    @classmethod
+    def thaw(cls, root: Path) -> Self:
+        if not (root / PLAN).is_file():
+            raise UserError(f"{root} is not a run folder: it has no {PLAN}.")
+        variants = {
+            label: (PetJob.model_validate(variant["settings"]), [Stage(**stage) for stage in variant["stages"]])
+            for label, variant in read_json(root / PLAN)["variants"].items()
+        }
+        return cls(root.absolute(), variants)

@@ -4,16 +4,13 @@ A stage's folder is named by a digest of its settings and of the content of its 
 meet stale work, tokens never meet another codebook, and going back to earlier settings finds the earlier work.
 """
 
-import fcntl
 import os
 import shutil
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dist_ad.config.common import JobSettings
+from dist_ad.config.pet import PetJob
 from dist_ad.errors import UserError
 from dist_ad.files import digest, digest_path, read_json, remove_drafts, replacing, write_json
 from dist_ad.stage import Stage, StageContext
@@ -21,12 +18,17 @@ from dist_ad.stage import Stage, StageContext
 DONE = "done.json"
 #: Large outputs appear in the run folder as links; the others as copies, which can be moved elsewhere.
 LINKED = ("detections",)
-LOCK_PATIENCE_SECONDS = 2
+
+
+def _link(link: Path, target: Path) -> None:
+    with replacing(link) as draft:
+        draft.symlink_to(os.path.relpath(target, link.parent))
 
 
 class RunFolder:
-    def __init__(self, settings: JobSettings, stages: Sequence[Stage]) -> None:
-        self.settings, self.root = settings, Path(settings.run_dir)
+    def __init__(self, root: Path, shared: Path, settings: PetJob, stages: Sequence[Stage]) -> None:
+        """`root` gets the results. `shared` holds the stages' work, for all the variants of a sweep."""
+        self.root, self.shared, self.settings = root, shared, settings
         self.stages = {stage.name: stage for stage in stages}
         self._finished: dict[str, tuple[Path, dict[str, str]]] = {}
 
@@ -43,7 +45,7 @@ class RunFolder:
         """None while an input is still to be made."""
         if (inputs := self._inputs(stage)) is None:
             return None
-        return self.root / "stages" / f"{stage.name}-{digest([stage.settings, inputs])[:12]}"
+        return self.shared / "stages" / f"{stage.name}-{digest([stage.settings, inputs])[:12]}"
 
     def is_done(self, stage: Stage) -> bool:
         if stage.name not in self._finished and (folder := self.folder(stage)) and (folder / DONE).is_file():
@@ -56,7 +58,7 @@ class RunFolder:
         if (out := self.folder(stage)) is None:
             raise UserError(f"{stage.name} cannot start: not all of {', '.join(stage.parents)} are finished.")
         inputs = {need: self._finished[need.split("/")[0]][0] / need.split("/")[1] for need in stage.needs}
-        checkpoints, tensorboard = (self.root / kind / out.name for kind in ("checkpoints", "tensorboard"))
+        checkpoints, tensorboard = (self.shared / kind / out.name for kind in ("checkpoints", "tensorboard"))
         return StageContext(stage.name, self.settings, inputs, out, checkpoints, tensorboard, out.parent)
 
     def finish(self, stage: Stage, seconds: float) -> None:
@@ -68,33 +70,24 @@ class RunFolder:
         write_json(out / DONE, record)
 
     def publish(self, stage: Stage) -> None:
+        context = self.context(stage)
+        if self.root != self.shared and context.tensorboard.exists():
+            _link(self.root / "tensorboard" / stage.name, context.tensorboard)
         for name in stage.publishes:
-            source, target = self.context(stage).out / name, self.root / name
-            if name not in LINKED and target.exists() and digest_path(target) == digest_path(source):
-                continue
-            with replacing(target) as draft:
-                if name in LINKED:
-                    draft.symlink_to(os.path.relpath(source, self.root))
-                else:
+            source, target = context.out / name, self.root / name
+            if name in LINKED:
+                _link(target, source)
+            elif not target.exists() or digest_path(target) != digest_path(source):
+                with replacing(target) as draft:
                     (shutil.copytree if source.is_dir() else shutil.copyfile)(source, draft)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Held by a launch. The system releases it however the process ends."""
-        lock = self.root / ".lock"
-        if not lock.exists() and not (self.root / "stages").is_dir():
-            ours = ["config.yaml", "code", *(name for stage in self.stages.values() for name in stage.publishes)]
-            if taken := [name for name in ours if (self.root / name).exists()]:
-                raise UserError(f"run_dir: {self.root} is not a run, and its '{taken[0]}' would be lost. Give another.")
-        self.root.mkdir(parents=True, exist_ok=True)
-        with lock.open("w") as file:
-            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-            while True:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise UserError(f"{self.root} is in use by another launch. Wait for it, or stop it.") from None
-                    time.sleep(0.1)
-            yield
+    def claim(self) -> None:
+        """Make the folder a run, unless that would overwrite someone's files."""
+        if not (self.shared / "stages").is_dir():
+            published = [name for stage in self.stages.values() for name in stage.publishes]
+            for name in ("config.yaml", "plan.json", "status", "sweep", *published):
+                if (self.shared / name).exists():
+                    raise UserError(
+                        f"run_dir: {self.shared} is not a run, and its '{name}' would be lost. Give another."
+                    )
+        (self.shared / "stages").mkdir(parents=True, exist_ok=True)

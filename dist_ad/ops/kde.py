@@ -1,7 +1,7 @@
 """Scores of an observed value against samples of what is normal there. Samples are (count, voxels)."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -32,11 +32,9 @@ _COMPACT_SHAPES: dict[str, Callable[[Tensor], Tensor]] = {
 _LEAST_EXPONENT = -80.0
 
 
-def voxel_blocks(samples: Tensor) -> Iterator[slice]:
-    """Ranges of voxels to score one after another, which bounds the memory that scoring takes."""
-    count, voxels = samples.shape
-    width = max(1, BLOCK_VALUES.get(samples.device.type, BLOCK_VALUES["cuda"]) // count)
-    return (slice(start, start + width) for start in range(0, voxels, width))
+def block_width(count: int, device: torch.device) -> int:
+    """How many voxels of `count` samples to score at once, which bounds the memory that scoring takes."""
+    return max(1, BLOCK_VALUES.get(device.type, BLOCK_VALUES["cuda"]) // count)
 
 
 def kde_score(samples: Tensor, observed: Tensor, kernel: str, epsilon: float) -> Tensor:

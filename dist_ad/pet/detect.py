@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from dist_ad.config.load import build, flatten, parse_overrides
 from dist_ad.config.pet import DetectOptions, Growing, Sampling
 from dist_ad.distributed import stop, world
-from dist_ad.errors import UserError, raise_for_failed_cases
+from dist_ad.errors import Interrupted, UserError, raise_for_failed_cases
 from dist_ad.imaging.volume import Volume
 from dist_ad.models.runtime import Device
 from dist_ad.pet.detector import Detector, Maps
@@ -37,17 +36,27 @@ def examine_studies(
             missing += [] if is_done(study) else [study]
         except UserError as error:
             failures[study.name] = str(error)
-    # No rank may finish a case before all have seen the same missing ones.
-    ranks.barrier()
-    mine = ranks.share(missing)
+    # Rank 0's view counts, since a network file system may show others an older one.
+    names = set(ranks.gather([study.name for study in missing])[0])
+    missing = [study for study in studies if study.name in names]
+    # With too few scans to go round, the ranks work on each together.
+    team, mine = (ranks, missing) if len(missing) < ranks.size else (world.ALONE, ranks.share(missing))
+    if missing and team.size > 1:
+        log.info(f"{title}: {team.size} ranks share each scan")
     with Progress(title, len(mine), visible=ranks.is_main) as progress:
-        for study in stop.between(mine):
+        for study in mine:
+            if any(team.gather(stop.requested.is_set())):
+                break
             try:
                 scan = study.read()
-                save(study, scan, detector.examine(scan, sampling, device))
+                maps = detector.examine(scan, sampling, device, team)
+                if team.is_main:
+                    save(study, scan, maps)
             except UserError as error:
                 failures[study.name] = str(error)
             progress.advance()
+    if any(ranks.gather(progress.done < len(mine))):
+        raise Interrupted
     return {case: cause for own in ranks.gather(failures) for case, cause in own.items()}
 
 
@@ -79,14 +88,10 @@ def _save(results: Results, threshold: float, growing: Growing, study: Study, sc
     results.write(result, volumes, overview_png(scan, volumes, threshold))
 
 
-def detect_options(description: dict[str, Any], overrides: Sequence[str]) -> DetectOptions:
-    own = flatten({"sampling": description["settings"]["sampling"], "threshold": description["threshold"]})
-    return build(DetectOptions, own | parse_overrides(DetectOptions, overrides))
-
-
 def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence[str] = ()) -> Results:
     detector, description = Detector.load(model)
-    options, ranks = detect_options(description, overrides), world.current()
+    own = flatten({"sampling": description["settings"]["sampling"], "threshold": description["threshold"]})
+    options, ranks = build(DetectOptions, own | parse_overrides(DetectOptions, overrides)), world.current()
     device, growing = Device.choose(options.runtime), detector.settings.growing
     if ranks.is_main:
         recipe = options.model_dump(mode="json", exclude={"runtime"})

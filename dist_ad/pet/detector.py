@@ -1,5 +1,6 @@
 """The trained PET/CT model: three networks that turn a scan into an anomaly map."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 
 from dist_ad.config.load import build, flatten
 from dist_ad.config.pet import DetectorSettings, Sampling
+from dist_ad.distributed.world import ALONE, World
 from dist_ad.errors import UserError
 from dist_ad.files import seed_from
 from dist_ad.imaging.resample import coverage, resample
 from dist_ad.imaging.volume import Volume
-from dist_ad.models.folder import WEIGHTS, load_weights, read_description
+from dist_ad.models.description import WEIGHTS, read_description
+from dist_ad.models.folder import load_weights
 from dist_ad.models.performer import Performer
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
@@ -63,7 +66,36 @@ class Detector(nn.Module):
         return vqgan.tokenise(to_network(modality, values, self.settings.intensity)[None, None]).flatten(1)
 
     @torch.no_grad()
-    def examine(self, scan: Scan, sampling: Sampling, device: Device) -> Maps:
+    def acts_like(self, other: Self) -> bool:
+        """Whether every network gives exactly the other's output for a random input."""
+
+        def outputs(detector: Detector) -> list[Tensor]:
+            generator, found, sequences = torch.Generator().manual_seed(0), [], []
+            for vqgan in filter(None, (detector.pet_vqgan, detector.ct_vqgan)):
+                image = torch.rand(1, 1, *[2 * vqgan.settings.stride] * 3, generator=generator)
+                found += [vqgan.encoder(image), vqgan.decode(vqgan.tokenise(image))]
+                shape = 1, math.prod(detector.performer.grid)
+                sequences.append(torch.randint(vqgan.settings.codebook.codes, shape, generator=generator))
+            return [*found, detector.performer(*sequences)]
+
+        return all(map(torch.equal, outputs(self), outputs(other)))
+
+    def _heal(
+        self, tokens: Tensor, ct: Tensor | None, marked: Tensor, seeds: list[int], block: int, mine: slice
+    ) -> Tensor:
+        """The sequences in `mine`. Each is healed with the rest of its block, since rounding can vary with a batch."""
+        healed = [tokens[:0]]
+        for start in range(0, len(seeds), block):
+            if max(start, mine.start) < min(start + block, mine.stop):
+                generators = (torch.Generator().manual_seed(seed) for seed in seeds[start : start + block])
+                noise = torch.stack([torch.rand(len(marked), generator=generator) for generator in generators])
+                sequences = heal(self.performer, tokens, ct, marked, noise.to(tokens.device))
+                healed.append(sequences[max(0, mine.start - start) : mine.stop - start])
+        return torch.cat(healed).unflatten(1, self.performer.grid)
+
+    @torch.no_grad()
+    def examine(self, scan: Scan, sampling: Sampling, device: Device, team: World = ALONE) -> Maps:
+        """The ranks of `team` divide the sequences, and all get the result."""
         settings = self.settings
         if self.ct_vqgan and scan.ct is None:
             raise UserError("This model attends to CT, and the study has none. Add it, or use a PET-only model.")
@@ -77,10 +109,10 @@ class Detector(nn.Module):
             # The case is known by its tokens, so its result does not depend on its name or on its neighbours.
             case = seed_from(sampling.seed, *tokens[0].tolist())
             seeds = [seed_from(case, sequence) for sequence in range(sampling.sequences)]
-            noise = torch.stack([torch.rand(len(marked), generator=torch.Generator().manual_seed(s)) for s in seeds])
-            sequences = heal(self.performer, tokens, ct, marked, noise.to(device.place))
-            samples = reconstruct(self.pet_vqgan, sequences.unflatten(1, self.performer.grid), seeds, sampling.decodes)
-        results = score_samples(samples, suv, settings.score, settings.intensity, device)
+            mine = team.spans(len(seeds))[team.rank]
+            sequences = self._heal(tokens, ct, marked, seeds, sampling.block, mine)
+            samples = reconstruct(self.pet_vqgan, sequences, seeds[mine], sampling.decodes)
+        results = score_samples(samples, suv, settings.score, settings.intensity, device, team)
 
         score, healed = (resample(Volume(x.cpu().numpy(), seen.grid.affine), scan.suv.grid) for x in results)
         if not np.isfinite(score).all():

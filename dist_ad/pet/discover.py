@@ -25,10 +25,6 @@ NORMAL_FOLDER = "normal"
 MAX_NAME_BYTES = 150
 
 
-def _refuse(message: str) -> Scan:
-    raise UserError(message)
-
-
 def _read_niftis(suv: Path, ct: Path | None, mask: Path | None) -> Scan:
     return assemble(read_nifti(suv), read_nifti(ct) if ct else None, read_nifti(mask) if mask else None, {})
 
@@ -41,7 +37,9 @@ def _read_dicoms(pet: Sequence[Path], ct: Sequence[Path]) -> Scan:
     return assemble(suv, read_series(ct)[0] if ct else None, None, notes)
 
 
-def _study(root: Path, folder: Path, source: Path, files: Sequence[Path], read: Callable[[], Scan]) -> Study:
+def _study(
+    root: Path, folder: Path, source: Path, files: Sequence[Path], has_ct: bool, load: Callable[[], Scan]
+) -> Study:
     """Take the name, patient, split and label from the folders between `root` and `folder`."""
     parts = folder.relative_to(root).parts or (root.name,)
     split = SPLIT_FOLDERS.get(parts[0].lower()) if folder != root else None
@@ -51,19 +49,17 @@ def _study(root: Path, folder: Path, source: Path, files: Sequence[Path], read: 
     if len(name.encode()) > MAX_NAME_BYTES:
         name = f"{name[: MAX_NAME_BYTES // 5]}-{digest(parts)}"
     normal = any(part.lower() == NORMAL_FOLDER for part in (root.name, *below_split))
-    return Study(name, str(source), digest(own[-2:][0]), split, normal, stamp(files), read)
+    return Study(name, str(source), digest(own[-2:][0]), split, normal, stamp(files), has_ct, load)
 
 
 def _nifti_study(root: Path, folder: Path, files: Sequence[Path]) -> Study:
     by_role = {file.name.lower().partition(".")[0]: file for file in files}
     suv, ct = by_role.get("suv"), by_role.get("ctres") or by_role.get("ct")
+    load = partial(_read_niftis, suv or folder, ct, by_role.get("seg"))
+    study = _study(root, folder, suv or folder, files, bool(ct), load)
     if len(by_role) < len(files):
-        read = partial(_refuse, f"{folder} holds one image twice: {', '.join(f.name for f in files)}. Keep one.")
-    elif suv is None:
-        read = partial(_refuse, f"{folder} holds {files[0].name} but no SUV.nii.gz.")
-    else:
-        read = partial(_read_niftis, suv, ct, by_role.get("seg"))
-    return _study(root, folder, suv or folder, files, read)
+        return replace(study, problem=f"{folder} holds one image twice: {', '.join(f.name for f in files)}. Keep one.")
+    return study if suv else replace(study, problem=f"{folder} holds {files[0].name} but no SUV.nii.gz.")
 
 
 def _folder_of(*series: Series) -> Path:
@@ -99,18 +95,21 @@ def _dicom_study(root: Path, visit: Sequence[Series]) -> Study:
     every_pet = [one for one in visit if one.header.Modality == "PT"]
     pets, cts = list(filter(_is_corrected, every_pet)), [one for one in visit if one.header.Modality == "CT"]
     pet = (pets or every_pet)[0]
+    problem = None
     if not pets:
-        read = partial(_refuse, f"The PET in {_folder_of(pet)} is not attenuation-corrected.")
+        problem = f"The PET in {_folder_of(pet)} is not attenuation-corrected."
     elif len(pets) > 1 or len(cts) > 1:
         candidates = pets if len(pets) > 1 else cts
         listed = "; ".join(f"{_folder_of(one)} ({len(one.files)} files)" for one in candidates)
-        read = partial(_refuse, f"Several series could be its {candidates[0].header.Modality}: {listed}. Keep one.")
-    else:
-        read = partial(_read_dicoms, pet.files, cts[0].files if cts else [])
+        problem = f"Several series could be its {candidates[0].header.Modality}: {listed}. Keep one."
     folder = _folder_of(*visit)
     if folder == root and _folder_of(pet).relative_to(root).parts[1:]:
         folder = _folder_of(pet).parent
-    study = _study(root, folder, _folder_of(pet), [file for one in visit for file in one.files], read)
+    files, load = (
+        [file for one in visit for file in one.files],
+        partial(_read_dicoms, pet.files, cts[0].files if cts else []),
+    )
+    study = replace(_study(root, folder, _folder_of(pet), files, bool(cts), load), problem=problem)
     # Only a digest of the id is kept. It is enough to keep a patient's scans in one split.
     return replace(study, patient=digest(str(patient))) if (patient := pet.header.get("PatientID")) else study
 

@@ -4,13 +4,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dist_ad.config.load import flatten
 from dist_ad.config.pet import PHANTOMS, PetJob
 from dist_ad.errors import UserError
-from dist_ad.files import digest_path, stamp, walk
+from dist_ad.files import stamp, walk
+from dist_ad.models.description import read_description
 from dist_ad.stage import Stage
 from dist_ad.train.pretrained import lpips_weights
 
 PREPARING, TRAINING, FINDING = (f"dist_ad.pet.stages.{name}" for name in ("preparing", "training", "finding"))
+
+#: The endings of the settings that decide the shapes of the weights.
+SHAPING = (
+    *(".shape", ".widths", ".residual_blocks", ".codes", ".dimension", ".layers", ".heads", ".width", ".head_size"),
+    *(".feed_forward_ratio", ".features", ".use_ct", ".local_ct"),
+)
 
 
 def _source_stamp(job: PetJob) -> str:
@@ -31,9 +39,21 @@ def _source_stamp(job: PetJob) -> str:
 def _initial_weights(job: PetJob) -> str | None:
     if job.init_from is None:
         return None
-    if not (weights := Path(job.init_from, "weights.safetensors")).is_file():
-        raise UserError(f"init_from: {job.init_from} is not a model folder. A finished run has one in 'model'.")
-    return digest_path(weights)
+    model = Path(job.init_from)
+    if model.resolve() == Path(job.run_dir, "model").resolve():
+        raise UserError("init_from is this run's own model, which the run would replace. Give another run_dir.")
+    description = read_description(model, job.job)
+    theirs = flatten(description["settings"])
+    for key, value in flatten(job.detector.model_dump(mode="json")).items():
+        if key.endswith(SHAPING) and theirs.get(key) != value:
+            raise UserError(f"init_from: the model's {key} is {theirs.get(key)}, and this job's is {value}.")
+    return str(description["weights_digest"])
+
+
+def _check_source(job: PetJob) -> None:
+    from dist_ad.pet.cohort import check_source
+
+    check_source(job)
 
 
 def stages(job: PetJob) -> list[Stage]:
@@ -55,7 +75,8 @@ def stages(job: PetJob) -> list[Stage]:
             Stage("shard", f"{PREPARING}:shard", splitting, ("phantoms/scans",)),
         ]
     else:
-        graph = [Stage("shard", f"{PREPARING}:shard", splitting | {"source": _source_stamp(job)})]
+        splitting["source"] = _source_stamp(job)
+        graph = [Stage("shard", f"{PREPARING}:shard", splitting, check=partial(_check_source, job))]
     graph.append(
         Stage("resample", f"{PREPARING}:resample", settings("field_of_view"), ("shard/train.json", "shard/val.json"))
     )

@@ -38,7 +38,15 @@ class Study:
     normal: bool
     #: Changes when its files do.
     stamp: str
-    read: Callable[[], Scan] = field(compare=False)
+    has_ct: bool
+    load: Callable[[], Scan] = field(compare=False)
+    #: Why it cannot be read, where that is already plain.
+    problem: str | None = None
+
+    def read(self) -> Scan:
+        if self.problem:
+            raise UserError(self.problem)
+        return self.load()
 
 
 def assemble(suv: Volume, ct: Volume | None, mask: Volume | None, notes: Mapping[str, Any]) -> Scan:

@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 
 from dist_ad.config.pet import Intensity, Score
+from dist_ad.distributed.world import ALONE, World
 from dist_ad.files import seed_from
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
-from dist_ad.ops.kde import KERNEL_PEAKS, kde_score, tail_score, voxel_blocks
+from dist_ad.ops.kde import KERNEL_PEAKS, block_width, kde_score, tail_score
 from dist_ad.pet.intensity import to_suv
 
 
 def reconstruct(vqgan: Vqgan3d, tokens: Tensor, seeds: Sequence[int], decodes: int) -> Tensor:
     """From (sequences, *grid) to (sequences, decodes, voxels) on the networks' scale, in half precision."""
-    masks = torch.stack([vqgan.dropout_masks(decodes, seed_from(seed, "dropout")) for seed in seeds]).to(tokens.device)
-    voxels = tokens[0].numel() * vqgan.settings.stride**3
+    voxels = math.prod(tokens.shape[1:]) * vqgan.settings.stride**3
     samples = torch.empty(len(tokens), decodes, voxels, dtype=torch.float16, device=tokens.device)
-    for sample, sequence, own_masks in zip(samples, tokens, masks, strict=True):
-        sample.copy_(vqgan.decode(sequence[None], own_masks).view(decodes, voxels))
+    for sample, sequence, seed in zip(samples, tokens, seeds, strict=True):
+        masks = vqgan.dropout_masks(decodes, seed_from(seed, "dropout")).to(tokens.device, non_blocking=True)
+        sample.copy_(vqgan.decode(sequence[None], masks).view(decodes, voxels))
     return samples
 
 
@@ -43,11 +44,20 @@ def _score_block(samples: Tensor, suv: Tensor, score: Score, intensity: Intensit
 
 
 def score_samples(
-    samples: Tensor, suv: Tensor, score: Score, intensity: Intensity, device: Device
+    samples: Tensor, suv: Tensor, score: Score, intensity: Intensity, device: Device, team: World = ALONE
 ) -> tuple[Tensor, Tensor]:
-    """The score of raised uptake and the healed median in SUV, each in the shape of `suv`."""
-    scores, healed = torch.empty(2, suv.numel(), device=suv.device)
-    observed, score_block = suv.flatten(), device.fast(_score_block)
-    for block in voxel_blocks(samples.flatten(0, 1)):
-        scores[block], healed[block] = score_block(samples[..., block], observed[block], score, intensity)
-    return scores.view(suv.shape), healed.view(suv.shape)
+    """The score of raised uptake and the healed median in SUV, each in the shape of `suv`.
+
+    Each rank of `team` brings its span of the sequences, and scores whole blocks of voxels from all of them.
+    """
+    sequences, observed = sum(team.gather(len(samples))), suv.flatten()
+    width = block_width(sequences * samples.shape[1], samples.device)
+    spans = [slice(span.start * width, span.stop * width) for span in team.spans(-(-len(observed) // width))]
+    samples, mine = team.transpose(samples, sequences, spans), spans[team.rank]
+    results, score_block = torch.zeros(2, len(observed), device=suv.device), device.fast(_score_block)
+    for start in range(0, samples.shape[-1], width):
+        block = slice(start, start + width)
+        scores, healed = score_block(samples[..., block], observed[mine][block], score, intensity)
+        results[0, mine][block], results[1, mine][block] = scores, healed
+    scores, healed = team.sum(results).view(2, *suv.shape)
+    return scores, healed

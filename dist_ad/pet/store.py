@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from dist_ad.data.splits import Case, Label
 from dist_ad.data.volume_store import VolumeStore, is_store
@@ -66,8 +67,8 @@ class ScanStore(VolumeStore):
     def study(self, name: str) -> Study:
         record = self.record(name)
         normal = record["label"] == "normal"
-        read = partial(self.scan, name)
-        return Study(name, record["source"], record["patient"], record["split"], normal, record["stamp"], read)
+        has_ct, load = "ct" in record["arrays"], partial(self.scan, name)
+        return Study(name, record["source"], record["patient"], record["split"], normal, record["stamp"], has_ct, load)
 
 
 def find_studies(source: Path) -> list[Study]:
@@ -85,5 +86,8 @@ def find_studies(source: Path) -> list[Study]:
 
 def shard(studies: Sequence[Study], root: Path, workers: int | None = None) -> dict[str, str]:
     """Add the studies that are new or changed. Returns the cause of each failure, by case."""
-    store = ScanStore.open_or_create(root, CONTENT)
-    return for_each("shard", {study.name: partial(store.add, study) for study in studies}, workers)
+    root.mkdir(parents=True, exist_ok=True)
+    # One writer at a time: a second waits, and then finds the cases done.
+    with FileLock(root / ".lock"):
+        store = ScanStore.open_or_create(root, CONTENT)
+        return for_each("shard", {study.name: partial(store.add, study) for study in studies}, workers)

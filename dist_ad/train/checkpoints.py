@@ -1,12 +1,16 @@
 """Checkpoints: written in the background, renamed into place, and checked before they are trusted."""
 
 import logging
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 from safetensors.torch import load_file
 
+from dist_ad.config.common import Checkpoints
+from dist_ad.distributed.world import World
 from dist_ad.errors import UserError
 from dist_ad.files import check_format, digest_path, read_json, remove, remove_drafts, replacing, write_json
 from dist_ad.models.folder import save_weights
@@ -46,21 +50,38 @@ def newest_checkpoint(folder: Path) -> tuple[int, State] | None:
 
 
 class CheckpointWriter:
-    def __init__(self, folder: Path, keep: int) -> None:
-        self.folder, self.keep = folder, keep
+    """Rank 0 writes in a thread, so training pays only for the copy of its state."""
+
+    def __init__(self, folder: Path, settings: Checkpoints, world: World) -> None:
+        self.folder, self.settings, self.world = folder, settings, world
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        remove_drafts(folder)
+        self._last_save = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self.world.is_main:
+            remove_drafts(self.folder)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._wait()
+
+    def is_due(self, step: int) -> bool:
+        """Raises if the last write has failed."""
+        if self._writing and self._writing.done():
+            self._wait()
+        every = self.settings.every_steps
+        return (
+            bool(every and step % every == 0) or time.monotonic() - self._last_save > 60 * self.settings.every_minutes
+        )
 
     def save(self, step: int, state: State) -> None:
-        self.wait()
-        self._writing = self._thread.submit(self._write, step, state)
+        self._wait()
+        self._last_save = time.monotonic()
+        if self.world.is_main:
+            self._writing = self._thread.submit(self._write, step, state)
 
-    def raise_if_failed(self) -> None:
-        if self._writing and self._writing.done():
-            self.wait()
-
-    def wait(self) -> None:
+    def _wait(self) -> None:
         if writing := self._writing:
             self._writing = None
             writing.result()
@@ -74,8 +95,9 @@ class CheckpointWriter:
             record = {"format_version": FORMAT_VERSION, "step": step, "digest": digest_path(draft / STATE)}
             write_json(draft / RECORD, record)
         # Any later one is damaged, or training would have resumed from it: it must not count as kept.
-        for old in [path for path in _saved(self.folder) if path <= target][self.keep :]:
-            remove(old)
+        for old in [path for path in _saved(self.folder) if path <= target][self.settings.keep :]:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+            remove(old.rename(old.with_name(f".draft-00000000-{old.name}")))
 
 
 def non_finite(what: str, step: int, folder: Path) -> UserError:

@@ -1,9 +1,13 @@
 """An engine owns the gradients and the optimiser, and shares them among ranks."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import reduce
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,45 +19,86 @@ from dist_ad.train.task import LOSS, Batch, Task
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 WEIGHTS = "weights/"
+NETWORK = f"{WEIGHTS}network."
 
-#: Whole tensors on the CPU, named "weights/<name>" and "<moment>/<name>". It is the same under every engine.
+#: Whole tensors on the CPU, named "weights/<name>" and "<moment>/<name>". It is the same under every engine and at
+#: every number of ranks, which is what lets any of them resume from any other.
 State = dict[str, Tensor]
+
+
+def part_of(state: State, prefix: str) -> State:
+    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+
+
+class _InPrecision(nn.Module):
+    """Autocast goes inside the wrapped model, because DeepSpeed switches off any that is outside."""
+
+    def __init__(self, task: Task, device: Device) -> None:
+        super().__init__()
+        self.task, self.autocast = task, device.autocast
+
+    def forward(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
+        with self.autocast():
+            return self.task(batch, draws)
+
+
+def _mean_in_rank_order(ranks: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A ring adds in an order that depends on a gradient's place in its bucket, and DDP regroups its buckets after its
+    first step. A resumed run would then differ in the last bits. A GPU is not exact anyway, and keeps the ring."""
+    gradients = bucket.buffer()
+    parts = [torch.empty_like(gradients) for _ in range(ranks)]
+    gathering = dist.all_gather(parts, gradients, async_op=True).get_future()
+
+    def mean(gathered: torch.futures.Future[Any]) -> Tensor:
+        gathered.wait()  # Raises if a rank was lost.
+        return gradients.copy_(reduce(torch.add, parts)).div_(ranks)
+
+    return gathering.then(mean)
 
 
 class Engine:
     """DistributedDataParallel, or the bare model on one rank."""
 
-    def __init__(self, task: Task, training: Training, device: Device, world: World) -> None:
+    def __init__(
+        self, task: Task, training: Training, device: Device, world: World, resume: tuple[int, State] | None = None
+    ) -> None:
         self.task, self.training, self.device, self.world = task, training, device, world
         groups = task.parameter_groups()
         self._rate_ratios = [ratio for _, ratio in groups]
         self.optimiser = torch.optim.Adam(
             [{"params": parameters} for parameters, _ in groups], training.learning_rate, training.betas, fused=True
         )
-        self.model = self._wrap()
+        if resume:
+            task.load_state_dict(part_of(resume[1], WEIGHTS))
+        self.model = self._wrap(_InPrecision(task, device))
+        if resume:
+            self._load_moments(*resume)
 
-    def _wrap(self) -> nn.Module:
+    def _wrap(self, model: nn.Module) -> Any:
         if self.world.size == 1:
-            return self.task
-        return DistributedDataParallel(self.task, broadcast_buffers=False, gradient_as_bucket_view=True)
+            return model
+        # Its replacement does not exist in PyTorch 2.11.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        wrapped = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+        if self.device.place.type == "cpu":
+            wrapped.register_comm_hook(self.world.size, _mean_in_rank_order)
+        return wrapped
 
     def set_learning_rate(self, rate: float) -> None:
         for group, ratio in zip(self.optimiser.param_groups, self._rate_ratios, strict=True):
             group["lr"] = rate * ratio
 
-    def _forward(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
-        """This micro-batch's part of each measure's mean over the global batch."""
-        with self.device.autocast():
-            measures = self.model(batch, draws)
+    def _forward(self, batch: Batch, draws: Sequence[Draw]) -> tuple[Tensor, dict[str, Tensor]]:
+        """What to minimise, and this micro-batch's part of each measure's mean over the global batch."""
         weights = torch.tensor([draw.weight for draw in draws]).to(self.device.place, non_blocking=True)
-        return {name: (values * weights).sum() for name, values in measures.items()}
+        measures = {name: (values * weights).sum() for name, values in self.model(batch, draws).items()}
+        # Ranks average their gradients, and the weights already make up a mean.
+        return measures[LOSS] * self.world.size, measures
 
     def train_on(self, batch: Batch, draws: Sequence[Draw], ends_step: bool) -> dict[str, Tensor]:
-        shares_now = ends_step or not isinstance(self.model, DistributedDataParallel)
-        with nullcontext() if shares_now else self.model.no_sync():  # type: ignore[operator]
-            measures = self._forward(batch, draws)
-            # Ranks average their gradients, and the weights already make up a mean.
-            (measures[LOSS] * self.world.size).backward()
+        with nullcontext() if ends_step or self.world.size == 1 else self.model.no_sync():
+            objective, measures = self._forward(batch, draws)
+            objective.backward()
         if ends_step:
             if self.training.max_gradient_norm:
                 nn.utils.clip_grad_norm_(self.task.parameters(), self.training.max_gradient_norm)
@@ -63,25 +108,36 @@ class Engine:
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
+        """Every rank must call this."""
         self.task.eval()
-        with self.device.autocast():
-            measures = self.task(batch, draws)
+        measures = self.model(batch, draws)
         self.task.train()
         return measures
 
+    def _whole(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
+        return self.optimiser.state[parameter][moment] if moment else parameter.detach()
+
     def state(self) -> State:
-        """A copy. Every rank must call this."""
-        state = {WEIGHTS + name: tensor for name, tensor in self.task.state_dict().items()}
+        """A copy, on rank 0. Every rank must call this."""
+        state: State = {}
+
+        def keep(name: str, tensor: Tensor) -> None:
+            if self.world.is_main:
+                state[name] = tensor.to("cpu", copy=True)
+
+        for name, buffer in self.task.named_buffers():
+            keep(WEIGHTS + name, buffer)
         for name, parameter in self.task.named_parameters():
-            state |= {f"{moment}/{name}": self.optimiser.state[parameter][moment] for moment in MOMENTS}
-        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+            for moment in (None, *MOMENTS):
+                keep(f"{moment}/{name}" if moment else WEIGHTS + name, self._whole(parameter, moment))
+        return state
 
-    def load(self, state: State, step: int) -> None:
-        self.task.load_state_dict(part_of(state, WEIGHTS))
+    def _blank_moments(self, tensor: Tensor, step: int) -> dict[str, Tensor]:
+        moments = {moment: torch.zeros_like(tensor) for moment in MOMENTS}
+        self.optimiser.state[tensor] = moments | {"step": torch.tensor(float(step), device=tensor.device)}
+        return moments
+
+    def _load_moments(self, step: int, state: State) -> None:
         for name, parameter in self.task.named_parameters():
-            moments = {moment: torch.empty_like(parameter).copy_(state[f"{moment}/{name}"]) for moment in MOMENTS}
-            self.optimiser.state[parameter] = moments | {"step": torch.tensor(float(step), device=parameter.device)}
-
-
-def part_of(state: State, prefix: str) -> State:
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+            for moment, tensor in self._blank_moments(parameter, step).items():
+                tensor.copy_(state[f"{moment}/{name}"])

@@ -13,16 +13,17 @@ from torch import Tensor
 from dist_ad.config.common import Training
 from dist_ad.data.order import Draw, global_batch, micro_batches
 from dist_ad.distributed import stop, world
-from dist_ad.errors import Interrupted
+from dist_ad.errors import Interrupted, UserError
 from dist_ad.files import seed_from
 from dist_ad.models.runtime import Device
 from dist_ad.progress import Progress
 from dist_ad.stage import StageContext
 from dist_ad.train.board import Board, memory_gib
 from dist_ad.train.checkpoints import CheckpointWriter, newest_checkpoint, non_finite
-from dist_ad.train.engine import WEIGHTS, Engine, State, part_of
+from dist_ad.train.engine import NETWORK, Engine, State, part_of
 from dist_ad.train.feed import Feed, MicroBatches, load_batch
 from dist_ad.train.task import LOSS, PICTURE, Samples, Task
+from dist_ad.train.zero import ZeroEngine
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +50,6 @@ def take_step(engine: Engine, parts: MicroBatches, step: int, total_steps: int) 
     return dict(measures) | {name: value / engine.world.size for name, value in shared.items()}
 
 
-def _means(steps: list[dict[str, Tensor]], ranks: world.World) -> dict[str, float]:
-    """The only place where the loop waits for the device."""
-    table = torch.stack([torch.stack(list(measures.values())) for measures in steps])
-    return dict(zip(steps[0], ranks.sum(table.mean(0)).tolist(), strict=True))
-
-
 def _validate(engine: Engine, samples: Samples, most: int) -> Mapping[str, Tensor]:
     results = []
     for index in range(min(most, len(samples))):
@@ -66,65 +61,77 @@ def _validate(engine: Engine, samples: Samples, most: int) -> Mapping[str, Tenso
     }
 
 
+def _engine(name: str, task: Task, training: Training, device: Device, resume: tuple[int, State] | None) -> Engine:
+    arguments = device.prepare(task), training, device, world.current(), resume
+    return Engine(*arguments) if name == "ddp" else ZeroEngine(int(name.removeprefix("zero")), *arguments)
+
+
+class _Meter:
+    """Gathers each step's measures without waiting for the device, and writes their means now and then."""
+
+    def __init__(self, engine: Engine, feed: Feed, board: Board) -> None:
+        self.engine, self.feed, self.board = engine, feed, board
+        self.steps: list[dict[str, Tensor]] = []
+        self._since = time.monotonic()
+
+    def write(self, step: int, rate: float) -> float:
+        """Returns the mean loss."""
+        table = torch.stack([torch.stack(list(measures.values())) for measures in self.steps])
+        means = dict(zip(self.steps[0], self.engine.world.sum(table.mean(0)).tolist(), strict=True))
+        seconds = time.monotonic() - self._since
+        speeds = {
+            "speed/samples_per_second": len(self.steps) * self.engine.training.batch_size / seconds,
+            "speed/share_waiting_for_data": self.feed.seconds_waited / seconds,
+            "memory/gib": memory_gib(self.engine.device.place),
+        }
+        self.board.write(step, means | speeds | {"learning_rate": rate})
+        self.steps, self._since, self.feed.seconds_waited = [], time.monotonic(), 0.0
+        return means[LOSS]
+
+
 def train(context: StageContext[Any], task: Task, training: Training, samples: Samples, validation: Samples) -> State:
-    """Train from the newest checkpoint to the last step, and return the weights of `task.network`."""
+    """Train from the newest checkpoint to the last step. Rank 0 gets the weights of `task.network`."""
     settings, ranks = context.settings, world.current()
-    device = Device.choose(settings.runtime)
-    engine = Engine(device.prepare(task), training, device, ranks)
-    total, first, state = training.total_steps(len(samples)), 0, None
-    if newest := newest_checkpoint(context.checkpoints):
-        first, state = newest
-        engine.load(state, first)
+    device, resume = Device.choose(settings.runtime), newest_checkpoint(context.checkpoints)
+    total, (first, state) = training.total_steps(len(samples)), resume or (0, {})
+    if len(set(ranks.gather(first))) > 1:
+        raise UserError(f"The ranks see different checkpoints in {context.checkpoints}. All nodes must share it.")
+    engine = _engine(settings.engine, task, training, device, resume)
+    how = f"{device}, {ranks.size} rank(s), {settings.engine}"
+    log.info(f"{context.name}: {total} steps of batch {training.batch_size} from {len(samples)} samples ({how})")
+    if resume:
         log.info(f"{context.name}: resuming after step {first}")
-    log.info(f"{context.name}: {total} steps of batch {training.batch_size} from {len(samples)} samples ({device})")
     if ranks.size > training.batch_size:
         log.warning(f"{context.name}: a batch of {training.batch_size} leaves some of the {ranks.size} ranks idle.")
 
     seed = seed_from(settings.seed, context.name)
     batches = (global_batch(seed, len(samples), training.batch_size, step) for step in range(first, total))
     shares = (micro_batches(batch, ranks.rank, ranks.size, training.micro_batch_size) for batch in batches)
-    feed = Feed(samples, shares, device.place)
-    writer = CheckpointWriter(context.checkpoints, settings.checkpoints.keep) if ranks.is_main else None
-    validate_every = -(-total // settings.logging.validations)
-    unlogged: list[dict[str, Tensor]] = []
-    last_log = last_save = time.monotonic()
-
+    feed, validate_every = Feed(samples, shares, device.place), -(-total // settings.logging.validations)
     with (
         Board(context.tensorboard, ranks, first + 1) as board,
+        CheckpointWriter(context.checkpoints, settings.checkpoints, ranks) as writer,
         Progress(context.name, total, first, visible=ranks.is_main) as progress,
     ):
+        meter = _Meter(engine, feed, board)
         for step, parts in enumerate(feed, first + 1):
-            unlogged.append(take_step(engine, parts, step - 1, total))
-            overdue = time.monotonic() - last_save > 60 * settings.checkpoints.every_minutes
-            stopping, overdue = ranks.any(stop.requested.is_set(), overdue)
-            saving = stopping or overdue or step == total or step % (settings.checkpoints.every_steps or total) == 0
-            note = None
+            meter.steps.append(take_step(engine, parts, step - 1, total))
+            stopping, due = ranks.any(stop.requested.is_set(), writer.is_due(step))
+            validating = step % validate_every == 0 or step == total
+            saving, note = stopping or due or validating, None
             if saving or step % settings.logging.every_steps == 0:
-                means, seconds = _means(unlogged, ranks), time.monotonic() - last_log
-                if not math.isfinite(means[LOSS]):
+                loss = meter.write(step, learning_rate(training, step - 1, total))
+                if not math.isfinite(loss):
                     raise non_finite("the loss", step, context.checkpoints)
-                speeds = {
-                    "speed/samples_per_second": len(unlogged) * training.batch_size / seconds,
-                    "speed/share_waiting_for_data": feed.seconds_waited / seconds,
-                    "memory/gib": memory_gib(device.place),
-                    "learning_rate": learning_rate(training, step - 1, total),
-                }
-                board.write(step, means | speeds)
-                unlogged, last_log, feed.seconds_waited, note = [], time.monotonic(), 0.0, f"loss {means[LOSS]:.4g}"
+                note = f"loss {loss:.4g}"
             if saving:
-                state, last_save = engine.state(), time.monotonic()
-            if writer:
-                writer.save(step, state) if saving and state else writer.raise_if_failed()
-            if step % validate_every == 0 or step == total:
-                board.write(step, _validate(engine, validation, settings.logging.validation_samples))
+                writer.save(step, state := engine.state())
             progress.advance(note)
             if stopping:
                 break
-    if writer:
-        writer.wait()
-    ranks.barrier()
+            if validating:
+                board.write(step, _validate(engine, validation, settings.logging.validation_samples))
     if progress.done < total:
         log.info(f"{context.name}: saved step {progress.done}")
         raise Interrupted
-    assert state is not None
-    return part_of(state, f"{WEIGHTS}network.")
+    return part_of(state, NETWORK)

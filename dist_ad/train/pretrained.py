@@ -1,8 +1,12 @@
 """Finds pretrained weights, downloading them once. A launch does this first, since compute nodes are often offline."""
 
+import hashlib
+import os
 from pathlib import Path
+from urllib.request import urlopen
 
 from dist_ad.errors import UserError
+from dist_ad.files import replacing
 
 VGG = ("timm/vgg16.tv_in1k", "model.safetensors")
 ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
@@ -17,12 +21,16 @@ def _vgg() -> Path:
 
 
 def _alexnet() -> Path:
-    from torch import hub
-
-    path = Path(hub.get_dir(), "checkpoints", ALEXNET_URL.rpartition("/")[2])
+    """Kept where torchvision keeps it, but fetched without it: a launch imports no torch."""
+    home = os.environ.get("TORCH_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch")
+    path = Path(home, "hub", "checkpoints", ALEXNET_URL.rpartition("/")[2]).expanduser()
     if not path.is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        hub.download_url_to_file(ALEXNET_URL, str(path), ALEXNET_SHA256_START)
+        with urlopen(ALEXNET_URL, timeout=60) as response:
+            content = response.read()
+        if not hashlib.sha256(content).hexdigest().startswith(ALEXNET_SHA256_START):
+            raise OSError("what arrived has the wrong checksum")
+        with replacing(path) as draft:
+            draft.write_bytes(content)
     return path
 
 

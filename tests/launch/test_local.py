@@ -83,6 +83,7 @@ def test_planning_imports_no_torch():
     assert imported_by(code, ["torch", "yaml"]) == ["yaml"]
 
 
-def test_work_from_a_store_imports_no_dicom_mpi_or_deepspeed():
-    code = "import dist_ad.pet.stages.training, dist_ad.pet.stages.finding"
-    assert imported_by(code, ["torch", "pydicom", "SimpleITK", "mpi4py", "deepspeed"]) == ["torch"]
+def test_work_from_a_store_needs_no_dicom_mpi_or_deepspeed():
+    # Blocked, not looked for: nibabel imports pydicom wherever it is installed.
+    code = "sys.modules['pydicom'] = None; import dist_ad.pet.stages.training, dist_ad.pet.stages.finding"
+    assert imported_by(code, ["torch", "SimpleITK", "mpi4py", "deepspeed"]) == ["torch"]

@@ -34,3 +34,5 @@ performer:
     betas: [0.9, 0.99]
 logging:
   validations: 4
+resources:
+  all: {cpus_per_rank: 1, memory_gb_per_rank: 2, minutes: 30}

@@ -33,3 +33,5 @@ performer:
     learning_rate: 3e-3
     schedule: cosine
     betas: [0.9, 0.99]
+resources:
+  all: {cpus_per_rank: 2, memory_gb_per_rank: 4, minutes: 120}

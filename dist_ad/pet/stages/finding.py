@@ -12,7 +12,8 @@ from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
 from dist_ad.errors import raise_for_failed_cases
 from dist_ad.files import read_json, write_json
-from dist_ad.models.folder import WEIGHTS, load_weights, save_model
+from dist_ad.models.description import WEIGHTS
+from dist_ad.models.folder import load_weights, save_model
 from dist_ad.models.runtime import Device
 from dist_ad.pet import calibrate as calibration
 from dist_ad.pet import detect as detection

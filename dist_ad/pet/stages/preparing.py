@@ -15,6 +15,7 @@ from dist_ad.errors import UserError, raise_for_failed_cases
 from dist_ad.files import digest, read_json, replacing, write_json
 from dist_ad.pet import store
 from dist_ad.pet.calibrate import choose_rule
+from dist_ad.pet.cohort import usable
 from dist_ad.pet.phantoms import write_phantoms
 from dist_ad.pet.space import view
 from dist_ad.pet.store import ScanStore
@@ -57,19 +58,7 @@ def shard(context: Context) -> None:
         root = context.shared / f"store-{digest(str(source))[:8]}"
         failures = store.shard(studies, root)
     scans = ScanStore(root)
-    for study in studies:
-        if (
-            job.performer.network.use_ct
-            and study.name not in failures
-            and "ct" not in scans.record(study.name)["arrays"]
-        ):
-            failures[study.name] = "It has no CT. Add it, or set performer.network.use_ct=false."
-    if not job.data.skip_bad_cases or len(failures) == len(studies):
-        raise_for_failed_cases(failures, "Mend or remove them, or set data.skip_bad_cases=true, and run again.")
-    for name, cause in failures.items():
-        log.warning(f"{name} is skipped: {cause}")
-
-    cases = [scans.case(study.name) for study in studies if study.name not in failures]
+    cases = [scans.case(study.name) for study in usable(job, studies, failures)]
     splits = assign_splits(cases, job.data.val_share, job.data.test_share)
     splits["train"] = _training_cases(splits["train"], job)
     choose_rule(job.calibration, [case.label for case in splits["val"]])

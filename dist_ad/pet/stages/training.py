@@ -12,11 +12,11 @@ from dist_ad.data.tar_shards import index_path, write_shard
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
 from dist_ad.files import seed_from
-from dist_ad.models.folder import WEIGHTS, load_weights, read_description, save_weights
+from dist_ad.models.description import WEIGHTS
+from dist_ad.models.folder import load_weights, save_weights
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
 from dist_ad.pet.augment import augment
-from dist_ad.pet.detector import KIND
 from dist_ad.pet.performer_task import PerformerTask
 from dist_ad.pet.samples import Sequences, Volumes
 from dist_ad.pet.stages.preparing import VIEWS, Context
@@ -38,7 +38,6 @@ def _fit(
     torch.manual_seed(seed_from(job.seed, context.name))
     task = build()
     if job.init_from:
-        read_description(Path(job.init_from), KIND)
         load_weights(task.network, Path(job.init_from, WEIGHTS), prefix=f"{context.name}.")
     weights = train(context, task, training, samples, validation)
     if world.current().is_main:

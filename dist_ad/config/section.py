@@ -1,0 +1,18 @@
+"""The base of all settings, and the value types that they share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+AbsolutePath = Annotated[str, Field(min_length=1), AfterValidator(absolute)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)

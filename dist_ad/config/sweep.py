@@ -1,0 +1,43 @@
+"""A sweep: one job for each combination of the values listed under `sweep`."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dist_ad.errors import UserError
+from dist_ad.files import digest
+
+PREFIX = "sweep."
+MAX_VARIANTS = 1000
+MAX_LABEL_LENGTH = 120
+#: These say where and how a job runs. They are not part of a result, so their variants would share every stage.
+FIXED = (
+    *("job", "run_dir", "cluster", "site", "resources", "nodes", "ranks_per_node", "engine", "rank_timeout_minutes"),
+    *("runtime", "checkpoints", "logging", "micro_batch_size"),
+)
+
+
+def _label(choice: Mapping[str, Any]) -> str:
+    def text(value: Any) -> str:
+        return re.sub(r"[^\w.+-]", "_", "x".join(map(str, value)) if isinstance(value, list) else str(value))
+
+    label = ",".join(f"{key}={text(value)}" for key, value in choice.items())
+    return label if len(label.encode()) <= MAX_LABEL_LENGTH else f"{label[:50]}-{digest(choice)}"
+
+
+def variants(axes: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The values that each variant takes, by its label. With no axes there is one variant, labelled ""."""
+    for key, values in axes.items():
+        if key.partition(".")[0] in FIXED or key.rpartition(".")[2] in FIXED:
+            raise UserError(f"{PREFIX}{key}: this key does not define a result, so it cannot be swept.")
+        if not isinstance(values, list) or not values:
+            raise UserError(f"{PREFIX}{key} must be a list of values, such as [1, 2].")
+    if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
+        raise UserError(f"The sweep has {count:,} variants; the limit is {MAX_VARIANTS:,}.")
+    choices = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    labelled = {_label(choice): choice for choice in choices}
+    if len(labelled) < count:
+        raise UserError("The sweep lists one value twice, or two values that differ only in punctuation.")
+    return labelled

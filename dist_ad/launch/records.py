@@ -1,0 +1,83 @@
+"""What the latest launch of a run has recorded about itself: who runs each unit, how far it is, and why it failed."""
+
+import os
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock, Timeout
+
+from dist_ad.errors import UserError
+from dist_ad.files import read_json, remove, write_json
+from dist_ad.launch import queue
+
+LOCK_PATIENCE_SECONDS = 2
+
+
+class Records:
+    def __init__(self, root: Path) -> None:
+        self.root, self.folder = root, root / "status"
+        self._launch = self.folder / "launch.json"
+        self._lock = FileLock(root / ".lock")
+        #: Its presence keeps a job from requeuing itself.
+        self.cancelled = self.folder / "cancelled"
+
+    @contextmanager
+    def new_launch(self) -> Iterator[None]:
+        """Refuses a live run. A local launch holds this while it runs; the system frees it however that ends."""
+        advice = "See 'dist-ad status', or end it with 'dist-ad cancel'."
+        try:
+            self._lock.acquire(LOCK_PATIENCE_SECONDS)
+        except Timeout:
+            raise UserError(f"{self.root} is in use by another launch. {advice}") from None
+        try:
+            if live := self.live_jobs():
+                raise UserError(f"{self.root} is in use by SLURM job {', '.join(live)}. {advice}")
+            remove(self.folder)
+            self.save_jobs("", {})
+            yield
+        finally:
+            self._lock.release()
+
+    def launch(self) -> dict[str, Any]:
+        return read_json(self._launch) if self._launch.is_file() else {"jobs": {}}
+
+    def save_jobs(self, tag: str, jobs: Mapping[str, str]) -> None:
+        """`jobs` holds each unit's SLURM job. `tag` is their comment, which tells them from others of the same id."""
+        write_json(self._launch, {"host": socket.gethostname(), "pid": os.getpid(), "tag": tag, "jobs": dict(jobs)})
+
+    def queue(self) -> dict[str, queue.Entry]:
+        launch = self.launch()
+        return queue.entries(launch["tag"]) if launch.get("tag") else {}
+
+    def live_jobs(self) -> list[str]:
+        return [job for job, entry in self.queue().items() if entry.is_live]
+
+    def launcher_is_alive(self) -> bool:
+        try:
+            with self._lock.acquire(0):
+                return False
+        except Timeout:
+            return True
+        except PermissionError:  # Someone else's run.
+            launch = self.launch()
+            return launch.get("host") == socket.gethostname() and psutil.pid_exists(launch["pid"])
+
+    def progress_file(self, unit: str) -> Path:
+        return self.folder / f"{unit}.json"
+
+    def failure_file(self, unit: str) -> Path:
+        return self.folder / f"{unit}.failure"
+
+    def record_failure(self, unit: str, cause: str) -> bool:
+        """Only the first rank to fail is recorded, since the others fail because of it. Returns whether this was it."""
+        with suppress(OSError):  # A full disk must not hide the cause.
+            try:
+                with self.failure_file(unit).open("x", encoding="utf-8") as file:
+                    file.write(cause)
+            except FileExistsError:
+                return False
+        return True

@@ -1,0 +1,100 @@
+"""What each stage asks of SLURM, as the parameters of submitit's executor."""
+
+import math
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from submitit import SlurmExecutor
+
+from dist_ad.config.cluster import Resources
+from dist_ad.config.pet import PetJob
+from dist_ad.errors import UserError
+from dist_ad.launch import queue
+from dist_ad.stage import Stage
+
+
+class Executor(SlurmExecutor):
+    def __init__(self, folder: Path, parameters: dict[str, Any]) -> None:
+        if odd := re.search(r"[\x00-\x1f%\\]", str(folder)):
+            raise UserError(f"run_dir holds {odd[0]!r}, which SLURM cannot take in the name of a log. Choose another.")
+        # The worker decides when to requeue; -P keeps the working folder, which may hold newer code, off the path.
+        super().__init__(folder, max_num_timeout=sys.maxsize, python=f"{shlex.quote(sys.executable)} -P")
+        self.update_parameters(**parameters)
+
+    @classmethod
+    def affinity(cls) -> int:
+        """Lets a dry run print the scripts where SLURM is not installed."""
+        return 1
+
+    def script(self, tasks: int) -> str:
+        parameters = self.parameters
+        self.parameters = parameters | ({"map_count": tasks} if tasks > 1 else {})
+        text = self._make_submission_file_text(self._submitit_command_str, "")
+        self.parameters = parameters
+        return text
+
+
+def _resources(job: PetJob, stage: Stage) -> dict[str, Any]:
+    layers: list[Resources] = [job.resources.all, getattr(job.resources, stage.name)]
+    chosen: dict[str, Any] = {"nodes": job.nodes, "ranks_per_node": job.ranks_per_node}
+    for layer in layers:
+        chosen |= layer.model_dump(exclude_none=True)
+    return chosen if stage.parallel else chosen | {"nodes": 1, "ranks_per_node": 1}
+
+
+def _setup(job: PetJob, root: Path, code: Path, threads: int | None) -> list[str]:
+    exports = {"PYTHONPATH": f'{shlex.quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'}
+    # Kept with the run, so that a requeued job on another node does not compile again.
+    exports["TORCHINDUCTOR_CACHE_DIR"] = shlex.quote(str(root / "compiled"))
+    if threads:
+        exports["OMP_NUM_THREADS"] = str(threads)
+    if interface := job.site.network_interface:
+        exports |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), shlex.quote(interface))
+    modules = [f"module load {shlex.quote(module)} || exit" for module in job.site.modules]
+    return [*modules, *(f"export {name}={value}" for name, value in exports.items())]
+
+
+def parameters(job: PetJob, stage: Stage, root: Path, code: Path, tag: str, dependency: str | None) -> dict[str, Any]:
+    site, resources = job.site, _resources(job, stage)
+    ranks, cpus = resources["ranks_per_node"], resources.get("cpus_per_rank")
+    wants_gpu = stage.parallel and job.runtime.device != "cpu" and site.gpu_request != "none"
+    elsewhere = not wants_gpu and site.cpu_partition
+    name = site.cpu_partition if elsewhere else site.partition
+    partition = queue.partition(name) if queue.is_set_up() else queue.Partition()
+    minutes = min(filter(None, [resources.get("minutes", 60), site.max_minutes, partition.max_minutes]))
+    chosen = {
+        "job_name": f"{root.name}-{stage.name}",
+        "comment": tag,
+        "partition": name,
+        "account": site.account,
+        "qos": site.qos,
+        "constraint": None if elsewhere else site.constraint,
+        "nodes": resources["nodes"],
+        "ntasks_per_node": ranks,
+        "cpus_per_task": cpus,
+        "time": minutes,
+        # SLURM may warn up to a minute early, and a job that is warned as it starts would never get on.
+        "signal_delay_s": min(site.warning_seconds, max(1, (minutes - 1) * 30)),
+        "dependency": dependency,
+        "wckey": None,
+        "stderr_to_stdout": True,
+        "setup": _setup(job, root, code, cpus),
+        # Some versions of srun do not inherit the job's CPUs, nor, at some sites, its environment.
+        "srun_args": ["--kill-on-bad-exit=1", "--export=ALL", *([f"--cpus-per-task={cpus}"] if cpus else [])],
+    }
+    if site.request_memory and "memory_gb_per_rank" in resources:
+        chosen["mem"] = f"{math.ceil(resources['memory_gb_per_rank'] * ranks * 1024)}M"
+    if wants_gpu and (site.gpu_request != "auto" or partition.has_gpus or job.runtime.device == "cuda"):
+        gpus = ":".join(filter(None, [site.gpu_type, str(ranks)]))
+        chosen |= {"gpus_per_node": gpus} if site.gpu_request == "gpus-per-node" else {"gres": f"gpu:{gpus}"}
+    # Without the first, the child of a failed stage would wait in the queue for ever.
+    further: dict[str, Any] = {"kill-on-invalid-dep": "yes", "requeue": True}
+    for option in site.sbatch_options:
+        key, equals, value = option.removeprefix("--").partition("=")
+        if key in ("comment", "dependency", "array", "signal", "output"):
+            raise UserError(f"site.sbatch_options: dist_ad sets --{key} itself.")
+        further[key] = value if equals else True
+    return chosen | {"additional_parameters": further}

@@ -1,0 +1,123 @@
+"""Puts a plan on SLURM: a job for each unfinished stage, or an array where the variants of a sweep differ."""
+
+import logging
+import os
+import threading
+import time
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from submitit import JobEnvironment
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.helpers import Checkpointable, clean_env
+
+from dist_ad.distributed import stop
+from dist_ad.errors import UserError
+from dist_ad.launch import queue, sbatch
+from dist_ad.launch.plan import Plan, Unit
+from dist_ad.launch.records import Records
+from dist_ad.launch.worker import work
+
+log = logging.getLogger(__name__)
+
+
+def log_folder(root: Path) -> Path:
+    return root / "logs" / "slurm"
+
+
+@dataclass
+class StageJob(Checkpointable):
+    """All that is pickled. Being Checkpointable lets submitit requeue a job that is warned before `work` listens."""
+
+    root: str
+    unit: str
+
+    def __new__(cls, *_: object) -> "StageJob":
+        return object.__new__(cls)
+
+    def __call__(self) -> None:
+        stop.listen()
+        root = Path(self.root)
+        requeue = _Requeue(root)
+        if os.environ["SLURM_PROCID"] == "0":
+            threading.Thread(target=requeue.when_overdue, daemon=True).start()
+        work(root, [self.unit], on_stop=requeue.if_due)
+
+
+class _Requeue:
+    def __init__(self, root: Path) -> None:
+        self.records, self.site = Records(root), Plan.thaw(root).settings.site
+
+    def if_due(self, warned: bool) -> None:
+        """After a warning or a time-out. SLURM itself requeues after preemption, and a cancelled job must stay so."""
+        job = JobEnvironment().job_id
+        entry = self.records.queue().get(job)
+        due = entry and (entry.reason == "TimeLimit" or (warned and entry.state == "RUNNING"))
+        if not due or self.records.cancelled.exists():
+            return
+        if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= self.site.max_requeues:
+            raise UserError(f"The job has been requeued {self.site.max_requeues} times (site.max_requeues).")
+        log.info(f"Requeuing job {job}")
+        queue.command("scontrol", "requeue", job)
+
+    def when_overdue(self) -> None:
+        """For work that cannot reach a stopping point in time. What it has not saved is done again."""
+        stop.warned.wait()
+        time.sleep(0.75 * self.site.warning_seconds)
+        self.if_due(warned=True)
+
+
+def _dependency(units: list[Unit], jobs: dict[str, str]) -> str | None:
+    """A variant that fails must not hold back the others, so an array need only end; its children check for
+    themselves that their own input is there."""
+    parents = [jobs[parent] for unit in units for parent in unit.parents if parent in jobs]
+    terms = [f"afterany:{job.partition('_')[0]}" if "_" in job else f"afterok:{job}" for job in parents]
+    return ",".join(dict.fromkeys(terms)) or None
+
+
+def _executor(plan: Plan, units: list[Unit], code: Path, tag: str, jobs: dict[str, str]) -> sbatch.Executor:
+    job = units[0].runs[0].settings
+    chosen = sbatch.parameters(job, units[0].stage, plan.root, code, tag, _dependency(units, jobs))
+    return sbatch.Executor(log_folder(plan.root), chosen)
+
+
+def scripts(plan: Plan) -> dict[str, str]:
+    """What would be submitted for each stage, with the stages' names in the place of job ids."""
+    jobs: dict[str, str] = {}
+    texts, code = {}, plan.code_folder()
+    for name, units in plan.to_do().items():
+        texts[name] = _executor(plan, units, code, "dist_ad", jobs).script(len(units))
+        jobs |= {unit.name: name.replace("_", "-") + (f"_{n}" if units[1:] else "") for n, unit in enumerate(units)}
+    return texts
+
+
+def submit(plan: Plan, code: Path, records: Records) -> None:
+    """All stages are queued, or none: the first are held until SLURM has accepted the last."""
+    tag = f"dist_ad-{uuid.uuid4().hex[:12]}"
+    jobs: dict[str, str] = {}
+    held = []
+    records.save_jobs(tag, jobs)
+    try:
+        with clean_env():
+            for name, units in plan.to_do().items():
+                executor = _executor(plan, units, code, tag, jobs)
+                hold = executor.parameters["dependency"] is None
+                if hold:
+                    executor.parameters["additional_parameters"]["hold"] = True
+                try:
+                    submitted = executor.submit_array([StageJob(str(plan.root), unit.name) for unit in units])
+                except (FailedJobError, FailedSubmissionError) as error:
+                    advice = f"See site.* and resources.{name}.*, and the script that --dry-run prints."
+                    raise UserError(f"SLURM refused the stage {name}: {str(error).strip()}\n{advice}") from error
+                jobs |= {unit.name: job.job_id for unit, job in zip(units, submitted, strict=True)}
+                held += [submitted[0].job_id.partition("_")[0]] * hold
+                records.save_jobs(tag, jobs)
+            if held:
+                queue.command("scontrol", "release", ",".join(held))
+    except BaseException:
+        with suppress(UserError):
+            if live := records.live_jobs():
+                queue.command("scancel", *live)
+        raise

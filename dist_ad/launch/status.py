@@ -1,0 +1,115 @@
+"""`dist-ad status` and `dist-ad cancel`."""
+
+import os
+import signal
+import socket
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from dist_ad.errors import UserError
+from dist_ad.files import read_json
+from dist_ad.launch import queue
+from dist_ad.launch.plan import Plan, Unit
+from dist_ad.launch.records import Records
+
+CANCEL_PATIENCE_SECONDS = 90
+CAUSES = {
+    "TIMEOUT": "It ran out of time before it could requeue itself.",
+    "OUT_OF_MEMORY": "It ran out of memory. Raise resources.all.memory_gb_per_rank.",
+    "NODE_FAIL": "A node failed.",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    #: finished, running, queued, failed, cancelled, stopped or "to do".
+    state: str
+    job: str = ""
+    step: str = ""
+    time_left: str = ""
+    note: str = ""
+
+
+def _end_of_log(root: Path, job: str) -> str:
+    """A rank that was killed leaves no word, but srun does."""
+    log = root / "logs" / "slurm" / f"{job}_0_log.out"
+    lines = log.read_text(errors="replace").splitlines() if log.is_file() else []
+    telling = [line for line in lines if line.startswith(("srun: error", "slurmstepd"))][:2] or lines[-1:]
+    return f"{' '.join(telling)} (see {log})".strip()
+
+
+def _row(plan: Plan, unit: Unit, records: Records, job: str, entry: queue.Entry | None, local_is_live: bool) -> Row:
+    title, progress_file = plan.title(unit), records.progress_file(unit.name)
+    if unit.is_done:
+        return Row(title, "finished", job)
+    progress = read_json(progress_file) if progress_file.is_file() else None
+    step = f"{progress['done']}/{progress['total']}" if progress and progress["total"] else ""
+    if entry and entry.state == "PENDING":
+        return Row(title, "queued", job, step, note=entry.reason)
+    if (entry and entry.is_live) or (local_is_live and progress):
+        seconds = progress and progress["seconds_left"]
+        left = "" if seconds is None else str(timedelta(seconds=round(seconds)))
+        return Row(title, "running", job, step, left, progress["note"] if progress else "")
+    if local_is_live:
+        return Row(title, "queued")
+    if (failure := records.failure_file(unit.name)).is_file():
+        return Row(
+            title,
+            "failed",
+            job,
+            step,
+            note=f"{failure.read_text(encoding='utf-8')} {_end_of_log(plan.root, job) if job else ''}".strip(),
+        )
+    if records.cancelled.exists():
+        return Row(title, "cancelled", job, step)
+    if not job:
+        return Row(title, "stopped" if progress else "to do", step=step)
+    if any(not plan.units[parent].is_done for parent in unit.parents):
+        return Row(title, "cancelled", job, note="An earlier stage did not finish.")
+    if entry and entry.state == "CANCELLED":
+        return Row(title, "cancelled", job, step)
+    return Row(title, "failed", job, step, note=CAUSES.get(entry.state if entry else "") or _end_of_log(plan.root, job))
+
+
+def status(root: Path) -> list[Row]:
+    plan, records = Plan.thaw(root), Records(root)
+    # Asked first: a job that ends in between is then seen as finished, not as failed.
+    jobs, entries = records.launch()["jobs"], records.queue()
+    local_is_live = not jobs and records.launcher_is_alive()
+    rows = []
+    for name, unit in plan.units.items():
+        job = jobs.get(name, "")
+        rows.append(_row(plan, unit, records, job, entries.get(job), local_is_live))
+    return rows
+
+
+def table(rows: list[Row]) -> str:
+    cells = [("stage", "state", "job", "step", "time left", "")]
+    cells += [(row.title, row.state, row.job, row.step, row.time_left, row.note) for row in rows]
+    widths = [max(len(line[column]) for line in cells) for column in range(5)]
+    return "\n".join("  ".join(map(str.ljust, line, [*widths, 0])).rstrip() for line in cells)
+
+
+def cancel(root: Path) -> bool:
+    """End all of a run's work, and wait until it has saved. Returns whether there was any."""
+    Plan.thaw(root)
+    records = Records(root)
+    launch, jobs, launching = records.launch(), records.live_jobs(), records.launcher_is_alive()
+    if not (jobs or launching):
+        return False
+    if launching and launch["host"] != socket.gethostname():
+        raise UserError(f"This run was launched on {launch['host']}. Cancel it there.")
+    records.cancelled.touch()
+    if launching:
+        os.kill(launch["pid"], signal.SIGTERM)
+    if jobs:
+        queue.command("scancel", *jobs)
+    deadline = time.monotonic() + CANCEL_PATIENCE_SECONDS
+    while records.live_jobs() or records.launcher_is_alive():
+        if time.monotonic() > deadline:
+            raise UserError("The run has been told to stop, and is still ending. See 'dist-ad status'.")
+        time.sleep(0.5)
+    return True
