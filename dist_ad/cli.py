@@ -154,7 +154,7 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
 @app.command()
 def bench(
     overrides: Overrides = None,
-    json: Annotated[Path | None, typer.Option(help="Also write the figures to this file.")] = None,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the figures to this file.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="Time this work alone: score or performer_step.")] = None,
     fast_transformers: Annotated[
         Path | None,

@@ -49,6 +49,8 @@ def replacing(target: Path) -> Iterator[Path]:
             for path in _tree(draft):
                 _sync(path)
         if target.is_dir():
+            if draft.is_file():
+                raise UserError(f"{target} is a folder, and a file was to be written in its place.")
             target.rename(displaced)
         draft.replace(target)
         _sync(target.parent)

@@ -23,6 +23,8 @@ class Stage:
     publishes: tuple[str, ...] = ()
     #: Whether all ranks take part. Otherwise rank 0 works alone.
     parallel: bool = False
+    #: For a training: ranks beyond this many have nothing to do.
+    batch_size: int | None = None
     #: Raises a UserError for anything that would stop the stage. It runs before the first stage starts.
     check: Callable[[], object] | None = field(default=None, compare=False)
 

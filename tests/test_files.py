@@ -1,5 +1,6 @@
 import pytest
 
+from dist_ad.errors import UserError
 from dist_ad.files import digest_path, replacing, walk, write_csv, write_text
 from tests.support import read_csv
 
@@ -33,3 +34,10 @@ def test_walk_follows_links_without_looping(tmp_path):
     (tmp_path / "root" / "link").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "root" / "loop").symlink_to(tmp_path / "root")
     assert [file for _, files in walk(tmp_path / "root") for file in files] == [tmp_path / "root/link/scan"]
+
+
+def test_a_file_never_takes_a_folders_place(tmp_path):
+    write_text(tmp_path / "results" / "a", "kept")
+    with pytest.raises(UserError, match="is a folder"):
+        write_text(tmp_path / "results", "new")
+    assert (tmp_path / "results" / "a").read_text() == "kept"

@@ -54,7 +54,7 @@ def scoring_work(job: PetJob, device: Device, decode: Callable[[torch.Tensor], t
 
 
 def score(job: PetJob, device: Device) -> Work:
-    vqgan = device.prepare(Vqgan3d(job.pet_vqgan.network)).eval().requires_grad_(False)
+    vqgan = device.prepare(Vqgan3d(job.pet_vqgan.network)).eval()
     return scoring_work(
         job, device, lambda tokens: reconstruct(vqgan, tokens, range(len(tokens)), job.sampling.decodes)
     )

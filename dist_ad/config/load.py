@@ -146,6 +146,8 @@ def _with_presets(chosen: Flat) -> PetJob:
         preset = bundled("configs") / "pet" / axis / f"{chosen.get(axis)}.yaml"
         if preset.is_file():
             presets |= read_yaml(preset)
+    # Steps outrank epochs, so a preset's steps must make way for a user's epochs.
+    presets |= {key.removesuffix("epochs") + "steps": None for key in chosen if key.endswith("training.epochs")}
     return build(PetJob, presets | _site_profile(str(chosen.get("cluster", "auto"))) | chosen)
 
 

@@ -1,5 +1,6 @@
 """The base of all settings, and the value types that they share."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 
 def absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+    """One spelling for a path, which keeps the names of the links in it."""
+    return os.path.normpath(Path(path).expanduser().absolute())
 
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -30,7 +30,10 @@ def _carve(pool: list[Case], shares: dict[str, float]) -> dict[str, list[Case]]:
     patients = sorted({case.patient for case in pool}, key=digest)
     counts = {split: max(1, round(share * len(patients))) for split, share in shares.items() if share}
     if sum(counts.values()) >= len(patients):
-        raise UserError(f"{len(patients)} patient(s) are too few to divide among train, {', '.join(counts)}.")
+        raise UserError(
+            f"{len(patients)} patient(s) are too few to divide among train, {', '.join(counts)}. "
+            "For NIfTI, each folder directly inside the source, or inside a split's folder, is one patient."
+        )
     destination = dict(zip(patients, [split for split, n in counts.items() for _ in range(n)], strict=False))
     return {split: [c for c in pool if destination.get(c.patient, "train") == split] for split in ("train", *counts)}
 
@@ -43,7 +46,7 @@ def assign_splits(cases: Sequence[Case], val_share: float, test_share: float) ->
     elif loose:
         raise UserError(f"{loose[0].name} lies outside the train, val and test folders. Move it into one.")
     elif not splits["train"]:
-        raise UserError("There are split folders, but no scan under 'train'.")
+        raise UserError(f"All scans lie in folders named val or test (as {cases[0].name} does), and none in train.")
     elif not splits["val"]:
         splits["train"] = _without_held_out(splits["train"], splits["test"])
         splits |= _carve(splits["train"], {"val": val_share})

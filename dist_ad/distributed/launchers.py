@@ -87,7 +87,7 @@ def find_rank(meeting_folder: Path) -> int | None:
     elif (tasks := int(environment.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
         found, threads = _from_srun(tasks, meeting_folder)
     else:
-        found = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+        return None
     environment.update(found)
     if _is_loopback(environment.get("MASTER_ADDR", LOOPBACK)):
         environment.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])

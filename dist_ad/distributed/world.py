@@ -84,10 +84,13 @@ class World:
         self.gather(None)
 
     def device(self, wanted: str = "auto") -> torch.device:
-        if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        if wanted == "cpu":
             return torch.device("cpu")
         if not torch.cuda.is_available():
-            raise UserError("runtime.device is cuda, and PyTorch sees no GPU.")
+            given_a_gpu = os.environ.get("SLURM_STEP_GPUS") and Path("/dev/nvidiactl").exists()
+            if wanted == "cuda" or given_a_gpu:
+                raise UserError("PyTorch sees no GPU. Check that its CUDA suits the driver, or set runtime.device=cpu.")
+            return torch.device("cpu")
         # A site shows each task either its own GPU or all of the node's.
         return torch.device("cuda", self.local_rank % torch.cuda.device_count())
 
@@ -107,7 +110,7 @@ def joined(meeting_folder: Path, wanted_device: str = "auto", timeout_minutes: f
     if threads := find_rank(meeting_folder):
         torch.set_num_threads(threads)
     rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    if size == 1:
+    if size <= 1:
         yield ALONE
         return
     device, timeout = World(local_rank=local_rank).device(wanted_device), timedelta(minutes=timeout_minutes)
@@ -118,6 +121,10 @@ def joined(meeting_folder: Path, wanted_device: str = "auto", timeout_minutes: f
         prompt, patient = (dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, PATIENCE))
         end_meeting(meeting_folder)
         _current = World(rank, size, local_rank, prompt, patient)
+        if device.type == "cuda":
+            gpus = _current.gather(str(torch.cuda.get_device_properties(device).uuid))
+            if len(set(gpus)) < size:
+                raise UserError(f"{size} ranks have {len(set(gpus))} GPU(s) among them. Start one rank for each GPU.")
         yield _current
         _current.barrier()
         dist.destroy_process_group()

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage, stats
 
+from dist_ad.errors import UserError
+
 #: The thresholds that a sweep tries: six to an octave, over all that our scores reach in practice.
 LADDER = 0.5 * 2 ** (np.arange(67) / 6)
 
@@ -37,7 +39,10 @@ def by_robust_tail(peaks_of_scans: Sequence[np.ndarray]) -> float:
     they are. A Frechet law through those two is followed out to the far tail, where the lesions themselves lie.
     """
     peaks = np.concatenate(peaks_of_scans)
+    peaks = peaks[peaks > 0]
+    if len(peaks) < 4 * len(peaks_of_scans):
+        raise UserError("The validation maps are nearly empty, so no threshold can be estimated. Train for longer.")
     levels = np.array([0.5, 0.75, 1 - len(peaks_of_scans) / (2 * len(peaks))])
-    median, quartile = np.log(np.quantile(peaks, levels[:2]).clip(min=1e-3))
+    median, quartile = np.log(np.quantile(peaks, levels[:2]))
     at_median, at_quartile, at_tail = stats.gumbel_r.ppf(levels)
     return math.exp(median + (quartile - median) * (at_tail - at_median) / (at_quartile - at_median))

@@ -49,9 +49,13 @@ def find_series(files: Iterable[Path]) -> list[Series]:
     """Group the PET and CT images among `files` by series. Other files, and second copies of an image, are left out."""
     found: dict[str, Series] = {}
     seen = set()
-    for path in filter(is_dicom, files):
+    for path in files:
         try:
             with _reading(path):
+                if not is_dicom(path):
+                    if path.suffix.lower() in (".dcm", ".ima"):
+                        raise UserError(f"{path} is empty, or is not DICOM")
+                    continue
                 header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=_SERIES_TAGS)
                 if header.get("Modality") not in ("PT", "CT") or "LOCALIZER" in (header.get("ImageType") or ()):
                     continue

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dist_ad.config.load import load_variants
 from dist_ad.errors import UserError
-from dist_ad.launch import queue, slurm
+from dist_ad.launch import queue, sbatch, slurm
 from dist_ad.launch.local import run_locally
 from dist_ad.launch.plan import Plan
 from dist_ad.launch.records import Records
@@ -35,6 +35,13 @@ def _check(plan: Plan, on_slurm: bool) -> None:
             # Locally the first stage starts at once, and checks its own input.
             if stage.check and (on_slurm or stage.needs):
                 stage.check()
+        stage, resources = units[0].stage, sbatch.resources(settings, units[0].stage)
+        ranks = resources["nodes"] * resources["ranks_per_node"] if on_slurm else settings.ranks_per_node
+        if stage.batch_size and ranks > stage.batch_size:
+            log.warning(
+                f"{stage.name} has {ranks} ranks for a batch of {stage.batch_size}, so some will idle. "
+                f"Raise {stage.name}.training.batch_size, or lower resources.{stage.name}.nodes and .ranks_per_node."
+            )
 
 
 def _print_plan(plan: Plan, on_slurm: bool) -> None:
@@ -76,10 +83,9 @@ def launch(job: str, overrides: Sequence[str], dry_run: bool = False, wait: bool
     records = Records(plan.root)
     with records.new_launch():
         code = plan.freeze()
+        for unit in plan.units.values():
+            unit.publish()
         if on_slurm:
-            for unit in plan.units.values():
-                if unit.is_done:
-                    unit.publish()
             slurm.submit(plan, code, records)
         elif exit_status := run_locally(plan, code, records):
             return exit_status

@@ -33,8 +33,9 @@ class Unit:
         return self.runs[0].is_done(self.stage)
 
     def publish(self) -> None:
+        """Make the top of each variant's folder show this unit's results, or none while it has none."""
         for run in self.runs:
-            run.publish(self.stage)
+            run.publish(self.stage) if self.is_done else run.withdraw(self.stage)
 
 
 class Plan:

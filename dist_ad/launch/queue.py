@@ -3,6 +3,8 @@
 import os
 import shutil
 import subprocess
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from dist_ad.errors import UserError
@@ -18,7 +20,9 @@ ENDED = {
     "BOOT_FAIL",
     "DEADLINE",
 }
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 60
+TRIES = 4
+SECONDS_BETWEEN_TRIES = 2
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,19 @@ def is_set_up() -> bool:
     return "configuration source" not in answer.stderr
 
 
-def entries(tag: str) -> dict[str, Entry]:
+def _ask(*words: str) -> str:
+    """A busy controller drops a question now and then, and a run must not end over that."""
+    for _ in range(TRIES - 1):
+        with suppress(UserError):
+            return command(*words)
+        time.sleep(SECONDS_BETWEEN_TRIES)
+    return command(*words)
+
+
+def entries(tag: str, user: int) -> dict[str, Entry]:
     """The jobs with this comment that SLURM still remembers, by id."""
-    lines = command("squeue", "--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%k|%r").splitlines()
+    options = "--noheader", "--all", "--array", "--states=all", f"--user={user}", "--format=%i|%T|%k|%r"
+    lines = _ask("squeue", *options).splitlines()
     rows = (line.split("|", 3) for line in lines if f"|{tag}|" in line)
     return {job: Entry(state, reason) for job, state, _, reason in rows}
 

@@ -47,11 +47,14 @@ class Records:
 
     def save_jobs(self, tag: str, jobs: Mapping[str, str]) -> None:
         """`jobs` holds each unit's SLURM job. `tag` is their comment, which tells them from others of the same id."""
-        write_json(self._launch, {"host": socket.gethostname(), "pid": os.getpid(), "tag": tag, "jobs": dict(jobs)})
+        write_json(
+            self._launch,
+            {"host": socket.gethostname(), "user": os.getuid(), "pid": os.getpid(), "tag": tag, "jobs": dict(jobs)},
+        )
 
     def queue(self) -> dict[str, queue.Entry]:
         launch = self.launch()
-        return queue.entries(launch["tag"]) if launch.get("tag") else {}
+        return queue.entries(launch["tag"], launch["user"]) if launch.get("tag") and queue.is_set_up() else {}
 
     def live_jobs(self) -> list[str]:
         return [job for job, entry in self.queue().items() if entry.is_live]

@@ -12,7 +12,7 @@ from typing import Any
 
 from dist_ad.config.pet import PetJob
 from dist_ad.errors import UserError
-from dist_ad.files import digest, digest_path, read_json, remove_drafts, replacing, write_json
+from dist_ad.files import digest, digest_path, read_json, remove, remove_drafts, replacing, write_json
 from dist_ad.stage import Stage, StageContext
 
 DONE = "done.json"
@@ -78,8 +78,23 @@ class RunFolder:
             if name in LINKED:
                 _link(target, source)
             elif not target.exists() or digest_path(target) != digest_path(source):
+                self._set_aside(target)
                 with replacing(target) as draft:
                     (shutil.copytree if source.is_dir() else shutil.copyfile)(source, draft)
+
+    def _set_aside(self, result: Path) -> None:
+        """Not deleted: it may be the only copy, if stages/ has been cleared."""
+        if result.is_symlink():
+            result.unlink()
+        elif result.exists():
+            kept = self.root / "earlier" / f"{digest_path(result)[:8]}-{result.name}"
+            kept.parent.mkdir(exist_ok=True)
+            remove(result) if kept.exists() else result.rename(kept)
+
+    def withdraw(self, stage: Stage) -> None:
+        """Take away results of other settings, so that nobody mistakes them for this launch's."""
+        for name in stage.publishes:
+            self._set_aside(self.root / name)
 
     def claim(self) -> None:
         """Make the folder a run, unless that would overwrite someone's files."""

@@ -37,7 +37,7 @@ class Executor(SlurmExecutor):
         return text
 
 
-def _resources(job: PetJob, stage: Stage) -> dict[str, Any]:
+def resources(job: PetJob, stage: Stage) -> dict[str, Any]:
     layers: list[Resources] = [job.resources.all, getattr(job.resources, stage.name)]
     chosen: dict[str, Any] = {"nodes": job.nodes, "ranks_per_node": job.ranks_per_node}
     for layer in layers:
@@ -58,13 +58,13 @@ def _setup(job: PetJob, root: Path, code: Path, threads: int | None) -> list[str
 
 
 def parameters(job: PetJob, stage: Stage, root: Path, code: Path, tag: str, dependency: str | None) -> dict[str, Any]:
-    site, resources = job.site, _resources(job, stage)
-    ranks, cpus = resources["ranks_per_node"], resources.get("cpus_per_rank")
+    site, wanted = job.site, resources(job, stage)
+    ranks, cpus = wanted["ranks_per_node"], wanted.get("cpus_per_rank")
     wants_gpu = stage.parallel and job.runtime.device != "cpu" and site.gpu_request != "none"
     elsewhere = not wants_gpu and site.cpu_partition
     name = site.cpu_partition if elsewhere else site.partition
     partition = queue.partition(name) if queue.is_set_up() else queue.Partition()
-    minutes = min(filter(None, [resources.get("minutes", 60), site.max_minutes, partition.max_minutes]))
+    minutes = min(filter(None, [wanted.get("minutes", 60), site.max_minutes, partition.max_minutes]))
     chosen = {
         "job_name": f"{root.name}-{stage.name}",
         "comment": tag,
@@ -72,7 +72,7 @@ def parameters(job: PetJob, stage: Stage, root: Path, code: Path, tag: str, depe
         "account": site.account,
         "qos": site.qos,
         "constraint": None if elsewhere else site.constraint,
-        "nodes": resources["nodes"],
+        "nodes": wanted["nodes"],
         "ntasks_per_node": ranks,
         "cpus_per_task": cpus,
         "time": minutes,
@@ -85,8 +85,8 @@ def parameters(job: PetJob, stage: Stage, root: Path, code: Path, tag: str, depe
         # Some versions of srun do not inherit the job's CPUs, nor, at some sites, its environment.
         "srun_args": ["--kill-on-bad-exit=1", "--export=ALL", *([f"--cpus-per-task={cpus}"] if cpus else [])],
     }
-    if site.request_memory and "memory_gb_per_rank" in resources:
-        chosen["mem"] = f"{math.ceil(resources['memory_gb_per_rank'] * ranks * 1024)}M"
+    if site.request_memory and "memory_gb_per_rank" in wanted:
+        chosen["mem"] = f"{math.ceil(wanted['memory_gb_per_rank'] * ranks * 1024)}M"
     if wants_gpu and (site.gpu_request != "auto" or partition.has_gpus or job.runtime.device == "cuda"):
         gpus = ":".join(filter(None, [site.gpu_type, str(ranks)]))
         chosen |= {"gpus_per_node": gpus} if site.gpu_request == "gpus-per-node" else {"gres": f"gpu:{gpus}"}

@@ -14,7 +14,7 @@ from dist_ad.pet.detector import Detector, Maps
 from dist_ad.pet.lesions import measure, segment
 from dist_ad.pet.overview import overview_png
 from dist_ad.pet.results import Results
-from dist_ad.pet.scan import BODY_SUV, Scan, Study
+from dist_ad.pet.scan import BODY_SUV, Scan, Study, array_digest
 from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -73,6 +73,7 @@ def _save(results: Results, threshold: float, growing: Growing, study: Study, sc
         "case": study.name,
         "source": study.source,
         "stamp": study.stamp,
+        "image": array_digest(scan.suv.voxels),
         "score": float(maps.score.max()),
         "flagged": int(mask.any()),
         "lesions": len(table),
@@ -111,6 +112,6 @@ def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence
         )
     finally:
         if ranks.is_main:
-            results.write_scores()
+            results.write_scores(studies)
     raise_for_failed_cases(failures)
     return results

@@ -53,7 +53,7 @@ class Detector(nn.Module):
         self.pet_vqgan = Vqgan3d(settings.pet_vqgan)
         self.ct_vqgan = Vqgan3d(settings.ct_vqgan) if settings.ct_vqgan else None
         self.performer = build_performer(settings)
-        self.requires_grad_(False).eval()
+        self.eval()
 
     @classmethod
     def load(cls, folder: Path) -> tuple[Self, dict[str, Any]]:

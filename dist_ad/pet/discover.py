@@ -42,14 +42,15 @@ def _study(
 ) -> Study:
     """Take the name, patient, split and label from the folders between `root` and `folder`."""
     parts = folder.relative_to(root).parts or (root.name,)
-    split = SPLIT_FOLDERS.get(parts[0].lower()) if folder != root else None
-    below_split = parts[1:] if split else parts
-    own = [part for part in below_split if part.lower() != NORMAL_FOLDER] or parts
+    # The split's folder may lie inside a wrapper, or be the root itself. The patient's is the first below it.
+    depth = next((n for n, part in enumerate(parts, 1) if part.lower() in SPLIT_FOLDERS), 0)
+    split, below_split = SPLIT_FOLDERS.get((root.name, *parts)[depth].lower()), parts[depth:]
+    patient = next((part for part in below_split if part.lower() != NORMAL_FOLDER), "/".join(parts))
     name = re.sub(r"[^\w.-]+", "_", "_".join(parts)).strip("._-") or "case"
     if len(name.encode()) > MAX_NAME_BYTES:
         name = f"{name[: MAX_NAME_BYTES // 5]}-{digest(parts)}"
-    normal = any(part.lower() == NORMAL_FOLDER for part in (root.name, *below_split))
-    return Study(name, str(source), digest(own[-2:][0]), split, normal, stamp(files), has_ct, load)
+    normal = any(part.lower() == NORMAL_FOLDER for part in (root.name, *parts))
+    return Study(name, str(source), digest(patient), split, normal, stamp(files), has_ct, load)
 
 
 def _nifti_study(root: Path, folder: Path, files: Sequence[Path]) -> Study:

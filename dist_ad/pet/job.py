@@ -88,7 +88,17 @@ def stages(job: PetJob) -> list[Stage]:
         name, uses_lpips = f"{modality}_vqgan", vqgan.loss.lpips > 0
         own = settings(*common, "init_from", name, *["lpips"] * uses_lpips)
         check = partial(lpips_weights, job.lpips.network, job.lpips.weights) if uses_lpips else None
-        graph.append(Stage(name, f"{TRAINING}:vqgan", own, volumes, parallel=True, check=check))
+        graph.append(
+            Stage(
+                name,
+                f"{TRAINING}:vqgan",
+                own,
+                volumes,
+                parallel=True,
+                batch_size=vqgan.training.batch_size,
+                check=check,
+            )
+        )
 
     networks = (*vqgans, "performer/weights.safetensors")
     tokenising = settings(*common, augmentations=job.performer.augmentations)
@@ -109,6 +119,7 @@ def stages(job: PetJob) -> list[Stage]:
             ),
             ("tokenise/train", "tokenise/val"),
             parallel=True,
+            batch_size=job.performer.training.batch_size,
         ),
         Stage("sample", f"{FINDING}:sample", scoring, ("shard/val.json", *networks), parallel=True),
         Stage(

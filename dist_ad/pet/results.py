@@ -1,6 +1,6 @@
 """The folder that `detect` writes: a subfolder for each case, and scores.csv. See docs/outputs.md."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from dist_ad.files import check_format, read_json, remove_drafts, replacing, wri
 from dist_ad.imaging.nifti import read_nifti, write_nifti
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet import lesions
-from dist_ad.pet.scan import Study
+from dist_ad.pet.scan import Study, array_digest
 
 FORMAT_VERSION = 1
 RECIPE = "detection.json"
@@ -47,8 +47,10 @@ class Results:
         if not (folder / RESULT).is_file():
             raise UserError(f"{folder} is in the way, and is not a result. Give another output folder.")
         result = read_json(folder / RESULT)
-        if result["source"] != study.source and Path(result["source"]).exists():
-            raise UserError(f"{folder} holds the result for {result['source']}. Give another output folder.")
+        if result["source"] != study.source and result["image"] != array_digest(study.read().suv.voxels):
+            raise UserError(
+                f"{folder} holds the result for another scan, {result['source']}. Give another output folder."
+            )
         return result["stamp"] == study.stamp
 
     def write(self, result: Mapping[str, Any], volumes: Mapping[str, Volume], overview_png: bytes) -> None:
@@ -66,5 +68,8 @@ class Results:
     def voxels(self, case: str, name: str) -> np.ndarray:
         return read_nifti(self.root / case / f"{name}.nii.gz").voxels
 
-    def write_scores(self) -> None:
-        write_csv(self.root / "scores.csv", SCORE_COLUMNS, self.all())
+    def write_scores(self, studies: Sequence[Study]) -> None:
+        """Leaves out the result for an earlier form of any of `studies`."""
+        stamps = {study.name: study.stamp for study in studies}
+        current = [row for row in self.all() if stamps.get(row["case"], row["stamp"]) == row["stamp"]]
+        write_csv(self.root / "scores.csv", SCORE_COLUMNS, current)

@@ -1,6 +1,5 @@
 """The store of scans: each on its own grid, so that one store serves models of any size."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from functools import partial
@@ -9,21 +8,18 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from dist_ad.config.section import absolute
 from dist_ad.data.splits import Case, Label
 from dist_ad.data.volume_store import VolumeStore, is_store
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError
 from dist_ad.files import digest
 from dist_ad.imaging.volume import Volume
-from dist_ad.pet.scan import Scan, Study
+from dist_ad.pet.scan import Scan, Study, array_digest
 
 log = logging.getLogger(__name__)
 
 CONTENT = "PET/CT scans"
-
-
-def _array_digest(values: np.ndarray) -> str:
-    return digest([values.shape, hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()])
 
 
 class ScanStore(VolumeStore):
@@ -31,13 +27,14 @@ class ScanStore(VolumeStore):
         super().__init__(root, content)
 
     def add(self, study: Study) -> None:
-        if study.name in self:
-            record = self.record(study.name)
-            if record["stamp"] == study.stamp:
-                return
-            if record["source"] != study.source and Path(record["source"]).exists():
-                raise UserError(f"The store has a case of this name from {record['source']}. Rename one's folder.")
+        earlier = self.record(study.name) if study.name in self else None
+        if earlier and earlier["stamp"] == study.stamp:
+            return
         scan = study.read()
+        if earlier and earlier["source"] != study.source and earlier["digests"]["suv"] != array_digest(scan.suv.voxels):
+            raise UserError(
+                f"The store has another scan of this name, from {earlier['source']}. Rename this one's folder."
+            )
         for warning in scan.notes.get("warnings", ()):
             log.warning(f"{study.name}: {warning}")
         label: Label = "normal" if study.normal else "unknown"
@@ -45,7 +42,7 @@ class ScanStore(VolumeStore):
         if scan.mask is not None:
             arrays["mask"] = scan.mask.astype(np.uint8)
             label = "lesions" if scan.mask.any() else "normal"
-        digests = {name: _array_digest(values) for name, values in arrays.items()}
+        digests = {name: array_digest(values) for name, values in arrays.items()}
         identity = {"source": study.source, "stamp": study.stamp, "patient": study.patient, "split": study.split}
         content = {"label": label, "affine": scan.suv.affine.tolist(), "digests": digests, "notes": dict(scan.notes)}
         self.write(study.name, arrays, identity | content)
@@ -81,7 +78,7 @@ def find_studies(source: Path) -> list[Study]:
     # Imported here so that work from a store loads no DICOM library.
     from dist_ad.pet.discover import discover
 
-    return discover(source.absolute())
+    return discover(Path(absolute(str(source))))
 
 
 def shard(studies: Sequence[Study], root: Path, workers: int | None = None) -> dict[str, str]:

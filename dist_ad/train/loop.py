@@ -101,8 +101,6 @@ def train(context: StageContext[Any], task: Task, training: Training, samples: S
     log.info(f"{context.name}: {total} steps of batch {training.batch_size} from {len(samples)} samples ({how})")
     if resume:
         log.info(f"{context.name}: resuming after step {first}")
-    if ranks.size > training.batch_size:
-        log.warning(f"{context.name}: a batch of {training.batch_size} leaves some of the {ranks.size} ranks idle.")
 
     seed = seed_from(settings.seed, context.name)
     batches = (global_batch(seed, len(samples), training.batch_size, step) for step in range(first, total))

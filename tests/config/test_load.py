@@ -60,3 +60,8 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 @given(st.sampled_from(["010", "null", "true", "1e3", "[a]", "a: b", "a #b", "${x}", "$(id)", "a=b", "é 'q'"]))
 def test_a_path_stays_text(name):
     assert load_job("pet_performer", [f"run_dir={name}"]).run_dir.endswith(f"/{name}")
+
+
+def test_a_users_epochs_outrank_a_presets_steps():
+    job = load_job("pet_performer", ["size=small", "performer.training.epochs=3"])
+    assert (job.performer.training.total_steps(10), job.pet_vqgan.training.total_steps(10)) == (30, 3000)

@@ -32,6 +32,7 @@ def test_unlabelled_lesions_do_not_inflate_the_robust_threshold():
     clean = law.rvs((40, 300), random_state=0)
     threshold = by_robust_tail(clean)
     assert threshold == pytest.approx(law.isf(1 / 600), rel=0.1)
+    assert by_robust_tail(np.pad(clean, [(0, 0), (0, 400)])) == threshold
     diseased = clean.copy()
     diseased[:, :5] = 50
     assert by_robust_tail(diseased) == pytest.approx(threshold, rel=0.1)

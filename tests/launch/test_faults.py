@@ -111,5 +111,8 @@ def test_a_loss_that_is_not_finite_stops_with_good_checkpoints_only(tiny_run, tm
     shutil.rmtree(run / "checkpoints")
     wild = "pet_vqgan.training.learning_rate=1e12", "checkpoints.every_steps=1"
     assert "is not finite at step" in dist_ad("launch", *TINY, f"run_dir={run}", *wild, status=1).stderr
+    assert (
+        not (run / "model").exists() and weights(tiny_run) == only(run.glob("earlier/*-model/weights.*")).read_bytes()
+    )
     states = [state for _, state in intact_checkpoints(only(run.glob("checkpoints/pet_vqgan-*")))]
     assert states and all(tensor.isfinite().all() for state in states for tensor in state.values())

@@ -123,5 +123,15 @@ def test_data_and_weights_are_checked_before_anything_is_queued(tiny_run, tmp_pa
     assert not (tmp_path / "queued").exists() and not (tmp_path / "run").exists()
 
 
+def test_a_question_that_the_controller_drops_is_asked_again(tmp_path, monkeypatch):
+    (tmp_path / "squeue").write_text(
+        '#!/bin/sh\n[ -e "$0.asked" ] || { : > "$0.asked"; exit 1; }\necho "7|RUNNING|t|None"'
+    )
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(queue, "SECONDS_BETWEEN_TRIES", 0)
+    assert queue.entries("t", 0) == {"7": queue.Entry("RUNNING", "None")}
+
+
 def test_slurms_time_limits_are_read():
     assert list(map(queue.minutes_in, ["infinite", "30:00", "4:00:00", "2-01:05:00"])) == [None, 30, 240, 2945]

@@ -113,6 +113,15 @@ def test_a_store_and_its_raw_files_give_the_same_map_and_a_rerun_does_nothing(ti
         detect(tiny_run / "model", find_studies(raw), tmp_path, ["sampling.sequences=2"])
 
 
+def test_a_case_that_now_fails_leaves_the_table_of_scores(tiny_run, tmp_path):
+    write_study(tmp_path / "raw/case", phantom(0, 25, with_lesions=False))
+    detect(tiny_run / "model", find_studies(tmp_path / "raw"), tmp_path / "out")
+    (tmp_path / "raw/case/SUV.nii.gz").write_bytes(b"cut")
+    with pytest.raises(UserError, match="whole NIfTI"):
+        detect(tiny_run / "model", find_studies(tmp_path / "raw"), tmp_path / "out")
+    assert read_csv(tmp_path / "out/scores.csv") == []
+
+
 def test_body_outside_the_field_of_view_is_reported(tiny_run, tmp_path, caplog):
     scan = phantom(0, 25, with_lesions=False)
     suv, ct = (np.concatenate([x, x], axis=2) for x in (scan.suv.voxels, scan.ct))

@@ -30,6 +30,25 @@ def test_autopets_layout_gives_patients_splits_and_labels(tmp_path):
     np.testing.assert_array_equal(other.read().suv.voxels, SCAN.suv.voxels)
 
 
+def test_a_split_counts_at_any_depth_and_a_patient_keeps_all_visits(tmp_path):
+    for folder in ("train/sub-1/ses-1/pet", "train/sub-1/ses-2/pet", "test/sub-2/ses-1/pet"):
+        write_study(tmp_path / "cohort" / folder, SCAN)
+    test, first, second = discover(tmp_path)
+    assert (test.split, first.split) == ("test", "train") and first.patient == second.patient != test.patient
+    [alone] = discover(tmp_path / "cohort/test")
+    assert (alone.split, alone.patient) == ("test", test.patient)
+
+
+def test_a_stored_scan_may_move_but_is_never_replaced_by_another(tmp_path):
+    write_study(tmp_path / "first/case", SCAN)
+    shard(find_studies(tmp_path / "first"), tmp_path / "store")
+    assert shard(find_studies((tmp_path / "first").rename(tmp_path / "moved")), tmp_path / "store") == {}
+    shutil.rmtree(tmp_path / "moved")
+    write_study(tmp_path / "second/case", phantom(1, 25, with_lesions=False))
+    assert "another scan of this name" in shard(find_studies(tmp_path / "second"), tmp_path / "store")["case"]
+    np.testing.assert_array_equal(ScanStore(tmp_path / "store").scan("case").suv.voxels, SCAN.suv.voxels)
+
+
 def test_a_store_gives_back_what_went_in_and_rewrites_only_what_changed(tmp_path):
     for name in "ab":
         write_study(tmp_path / "raw" / name, SCAN)

@@ -62,7 +62,8 @@ def shard(context: Context) -> None:
     splits = assign_splits(cases, job.data.val_share, job.data.test_share)
     splits["train"] = _training_cases(splits["train"], job)
     choose_rule(job.calibration, [case.label for case in splits["val"]])
-    log.info("shard: " + ", ".join(f"{len(members)} {split}" for split, members in splits.items()))
+    for split, members in splits.items():
+        log.info(f"shard: {split} has {len(members)} scan(s) of {len({case.patient for case in members})} patient(s)")
     if not splits["test"]:
         log.warning("There are no test scans, so the report will show the validation scans, which is optimistic.")
     for split in splits:
