@@ -1,11 +1,13 @@
 """Puts a plan on SLURM: a job for each unfinished stage, or an array where the variants of a sweep differ."""
 
+import io
 import logging
 import os
 import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from submitit import JobEnvironment
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.helpers import Checkpointable, clean_env
 
+from dist_ad.config.cluster import Site
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
 from dist_ad.launch import queue, sbatch
@@ -21,6 +24,8 @@ from dist_ad.launch.records import Records
 from dist_ad.launch.worker import work
 
 log = logging.getLogger(__name__)
+
+REACHING_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
 def log_folder(root: Path) -> Path:
@@ -93,6 +98,17 @@ def scripts(plan: Plan) -> dict[str, str]:
     return texts
 
 
+@contextmanager
+def _submitting(site: Site) -> Iterator[None]:
+    """Without the variables of any job that we are inside, but with those that say where and as whom to submit."""
+    defaults = [f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos") if not getattr(site, key)]
+    kept = {name: os.environ[name] for name in (*REACHING_SLURM, *defaults) if name in os.environ}
+    # submitit prints sbatch's complaint as well as raising it.
+    with clean_env(), redirect_stderr(io.StringIO()):
+        os.environ.update(kept)
+        yield
+
+
 def submit(plan: Plan, code: Path, records: Records) -> None:
     """All stages are queued, or none: the first are held until SLURM has accepted the last."""
     tag = f"dist_ad-{uuid.uuid4().hex[:12]}"
@@ -100,7 +116,7 @@ def submit(plan: Plan, code: Path, records: Records) -> None:
     held = []
     records.save_jobs(tag, jobs)
     try:
-        with clean_env():
+        with _submitting(plan.settings.site):
             for name, units in plan.to_do().items():
                 executor = _executor(plan, units, code, tag, jobs)
                 hold = executor.parameters["dependency"] is None

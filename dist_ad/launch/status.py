@@ -36,8 +36,10 @@ class Row:
 def _end_of_log(root: Path, job: str) -> str:
     """A rank that was killed leaves no word, but srun does."""
     log = root / "logs" / "slurm" / f"{job}_0_log.out"
-    lines = log.read_text(errors="replace").splitlines() if log.is_file() else []
-    telling = [line for line in lines if line.startswith(("srun: error", "slurmstepd"))][:2] or lines[-1:]
+    text = log.read_text(errors="replace") if log.is_file() else ""
+    # A requeued job adds to its log, and only its last start matters.
+    lines = text.rpartition("Starting with JobEnvironment")[2].splitlines()
+    telling = [line for line in lines if line.startswith(("srun: error", "slurmstepd"))][:1] or lines[-1:]
     return f"{' '.join(telling)} (see {log})".strip()
 
 

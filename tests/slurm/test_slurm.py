@@ -16,7 +16,7 @@ from dist_ad.files import read_json
 from dist_ad.launch.queue import command
 from dist_ad.launch.records import Records
 from dist_ad.launch.status import cancel, status
-from tests.support import REPOSITORY, TINY, dist_ad, maps, only, read_csv, saved_steps, wait_until, weights
+from tests.support import COMMAND, REPOSITORY, TINY, dist_ad, maps, only, read_csv, saved_steps, wait_until, weights
 
 pytestmark = pytest.mark.slurm
 
@@ -113,11 +113,13 @@ def test_training_survives_what_the_cluster_does(prepared, tiny_run, tmp_path):
 
 
 @pytest.mark.parametrize("warned", [True, False])
-def test_a_job_that_reaches_its_time_limit_requeues_itself_and_loses_no_step(prepared, warned):
+def test_a_job_that_reaches_its_time_limit_requeues_itself_and_loses_no_step(prepared, tiny_run, tmp_path, warned):
     run = prepared
     shutil.rmtree(run / "checkpoints")
-    endless = "pet_vqgan.training.steps=10000000", f"run_dir={run}", "checkpoints.every_steps=50"
-    dist_ad("launch", *TWO_NODES, *endless, "resources.pet_vqgan.minutes=2")
+    endless = "pet_vqgan.training.steps=10000000"
+    dist_ad(
+        "launch", *TWO_NODES, endless, f"run_dir={run}", "checkpoints.every_steps=50", "resources.pet_vqgan.minutes=2"
+    )
     job = train_on(run)
     if not warned:
         # The limit passes before SLURM has had a moment to warn.
@@ -131,6 +133,16 @@ def test_a_job_that_reaches_its_time_limit_requeues_itself_and_loses_no_step(pre
     command("scancel", job)
     wait_until(lambda: not Records(run).live_jobs(), 120)
     assert row(run, "pet_vqgan").state == "cancelled"
+
+    step, calm = saved_steps(run)[-1], shutil.copytree(tiny_run, tmp_path / "calm", symlinks=True)
+    options = endless, f"run_dir={calm}", "ranks_per_node=2", f"checkpoints.every_steps={step}"
+    with subprocess.Popen([*COMMAND, "launch", *TINY, *options]) as undisturbed:
+        try:
+            wait_until(lambda: step in saved_steps(calm), 600)
+        finally:
+            undisturbed.terminate()
+    ours, theirs = (only(folder.glob(f"checkpoints/pet_vqgan-*/step-{step:09d}/state.*")) for folder in (run, calm))
+    assert ours.read_bytes() == theirs.read_bytes()
 
 
 def test_a_sweep_runs_as_arrays_and_a_failed_variant_spares_the_other(prepared):
