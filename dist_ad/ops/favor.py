@@ -1,17 +1,21 @@
 """FAVOR+ (Choromanski et al., 2021): softmax attention estimated in linear time from positive random features.
 
 Queries, keys and values are (batch, heads, length, size); a projection is (features, size). The past is held in a
-summary of shape (batch, heads, features, size + 1): the sum of key features times values, with the sum of the key
-features alone in the last column. No statistic is taken across tokens, so a later token cannot reach an earlier one.
+summary of shape (batch, heads, size + 1, features): the sum of values times key features, with the sum of the key
+features alone in the last row. No statistic is taken across tokens, so a later token cannot reach an earlier one.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 CHUNK = 64
-#: Keeps the denominator from zero. A key feature's expected value is 1.
-KEY_FLOOR = 1e-6
+#: Sums over chunks are taken in groups of at most this many.
+GROUP = 32
+#: Keeps the denominator from zero. It is about 1 for each key of usual size.
+EPSILON = 1e-12
 
 
 def draw_projection(features: int, size: int, seed: int) -> Tensor:
@@ -29,15 +33,30 @@ def _scaled(projection: Tensor, like: Tensor) -> Tensor:
     return (projection * projection.shape[-1] ** -0.25).to(like.dtype)
 
 
+class _StableExp(torch.autograd.Function):
+    """Softmax, with the gradient of exp: a factor shared by a query's features cancels in attention's ratio."""
+
+    @staticmethod
+    def forward(ctx: Any, exponents: Tensor) -> Tensor:
+        features = exponents.softmax(-1, dtype=exponents.dtype)
+        ctx.save_for_backward(features)
+        return features
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient * ctx.saved_tensors[0]
+
+
 def query_features(q: Tensor, projection: Tensor) -> Tensor:
-    # Any factor shared by a query's features cancels in the ratio, so softmax serves as a stable exp.
-    return F.linear(q, _scaled(projection, q)).softmax(-1).to(q.dtype)
+    return _StableExp.apply(F.linear(q, _scaled(projection, q)))
 
 
 def key_features(k: Tensor, projection: Tensor) -> Tensor:
     # The exponent is at most |row|^2 / 2 whatever the key, which bf16 and fp32 hold without a stabiliser.
-    half_square = (k * k).sum(-1, keepdim=True) * (0.5 * k.shape[-1] ** -0.5)
-    return ((F.linear(k, _scaled(projection, k)) - half_square).exp() + KEY_FLOOR).to(k.dtype)
+    offsets = (k * k).sum(-1, keepdim=True) * (-0.5 * k.shape[-1] ** -0.5)
+    # Flat, because changing a view in place would make autograd copy it.
+    exponents = F.linear(k.flatten(0, -2), _scaled(projection, k)).add_(offsets.flatten(0, -2).to(k.dtype))
+    return exponents.exp_().unflatten(0, k.shape[:-1])
 
 
 def _with_ones(v: Tensor) -> Tensor:
@@ -46,42 +65,88 @@ def _with_ones(v: Tensor) -> Tensor:
 
 def _ratio(weighted: Tensor) -> Tensor:
     values, total = weighted.split([weighted.shape[-1] - 1, 1], dim=-1)
-    return values / total
-
-
-def _sum_type(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
+    return values * (total + EPSILON).reciprocal().to(values.dtype)
 
 
 def quadratic(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, *, causal: bool) -> Tensor:
-    """The plain reference, with the whole attention matrix."""
-    weights = query_features(q, projection) @ key_features(k, projection).mT
+    """The plain reference, with the whole attention matrix. It shares no code with the fast forms."""
+    q, k = (x * x.shape[-1] ** -0.25 for x in (q, k))
+    queries, keys = ((x @ projection.T - x.square().sum(-1, keepdim=True) / 2).exp() for x in (q, k))
+    weights = queries @ keys.mT
     weights = weights.tril() if causal else weights
     return weights / weights.sum(-1, keepdim=True) @ v
 
 
 def summarise(k: Tensor, v: Tensor, projection: Tensor) -> Tensor:
-    return key_features(k, projection).mT @ _with_ones(v)
+    return _with_ones(v).mT @ key_features(k, projection)
 
 
 def read(q: Tensor, summary: Tensor, projection: Tensor) -> Tensor:
     """Attend to everything in `summary`."""
-    return _ratio(query_features(q, projection) @ summary.to(q.dtype))
+    return _ratio(query_features(q, projection) @ summary.to(q.dtype).mT)
+
+
+def _sum_of_others(summaries: Tensor, layout: tuple[int, int], later: bool) -> Tensor:
+    """For each chunk, the sum over the earlier (or the later) chunks of its sequence. `layout` is (groups, chunks).
+
+    A product with a triangle of ones is several times faster than cumsum, and adds in fp32 whatever the type.
+    """
+
+    def triangle(side: int) -> Tensor:
+        ones = summaries.new_ones(side, side)
+        return ones.triu(1) if later else ones.tril(-1)
+
+    grouped = summaries.view(-1, *layout, summaries[0].numel())
+    sums = triangle(layout[1]).expand(*grouped.shape[:2], -1, -1) @ grouped
+    if layout[0] > 1:
+        totals = grouped.sum(2).to(sums.dtype)
+        sums += (triangle(layout[0]).expand(len(grouped), -1, -1) @ totals)[:, :, None]
+    return sums.view(summaries.shape)
+
+
+class _ChunkedProduct(torch.autograd.Function):
+    """tril(queries @ keys.T) @ values, on (sequences x chunks, chunk, width).
+
+    The gradient is written out because autograd's would transpose, copy and add the wide features several times.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, layout: tuple[int, int]) -> Tensor:
+        scores = (queries @ keys.mT).tril_()
+        earlier = _sum_of_others(values.mT @ keys, layout, later=False)
+        ctx.save_for_backward(queries, keys, values, scores, earlier)
+        ctx.layout = layout
+        return (scores @ values).baddbmm_(queries, earlier.mT)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+        queries, keys, values, scores, earlier = ctx.saved_tensors
+        of_scores = (gradient @ values.mT).tril_()
+        of_summaries = _sum_of_others(gradient.mT @ queries, ctx.layout, later=True)
+        return (
+            (of_scores @ keys).baddbmm_(gradient, earlier),
+            (of_scores.mT @ queries).baddbmm_(values, of_summaries),
+            (scores.mT @ gradient).baddbmm_(keys, of_summaries.mT),
+            None,
+        )
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, chunk: int = CHUNK) -> Tensor:
     """Quadratic within each chunk, and through the summary of all earlier chunks."""
     length = q.shape[-2]
-    q, k, v = (F.pad(x, (0, 0, 0, -length % chunk)).unflatten(-2, (-1, chunk)) for x in (q, k, v))
-    queries, keys, values = query_features(q, projection), key_features(k, projection), _with_ones(v)
-    summaries = keys.mT @ values
-    earlier = F.pad(summaries[..., :-1, :, :], (0, 0, 0, 0, 1, 0)).cumsum(-3, dtype=_sum_type(v))
-    weighted = (queries @ keys.mT).tril() @ values + queries @ earlier.to(v.dtype)
-    return _ratio(weighted).flatten(-3, -2)[..., :length, :]
+    groups = -(-length // (chunk * GROUP))
+    layout = groups, -(-length // (chunk * groups))
+    if padding := layout[0] * layout[1] * chunk - length:
+        q, k, v = (F.pad(x, (0, 0, 0, padding)) for x in (q, k, v))
+    parts = query_features(q, projection), key_features(k, projection), _with_ones(v)
+    weighted = _ChunkedProduct.apply(*(x.reshape(-1, chunk, x.shape[-1]) for x in parts), layout)
+    return _ratio(weighted).view(v.shape)[..., :length, :]
 
 
 def empty_summary(v: Tensor, projection: Tensor) -> Tensor:
-    return v.new_zeros((*v.shape[:2], len(projection), v.shape[-1] + 1), dtype=_sum_type(v))
+    return v.new_zeros(
+        (*v.shape[:2], v.shape[-1] + 1, len(projection)), dtype=torch.promote_types(v.dtype, torch.float32)
+    )
 
 
 def extend(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, summary: Tensor) -> Tensor:
@@ -90,6 +155,6 @@ def extend(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, summary: Tensor)
     `q` may hold only the last queries of the run.
     """
     queries, keys, values = query_features(q, projection), key_features(k, projection), _with_ones(v)
-    weighted = (queries @ keys.mT).tril(k.shape[-2] - q.shape[-2]) @ values + queries @ summary.to(v.dtype)
-    summary += keys.mT @ values
+    weighted = (queries @ keys.mT).tril(k.shape[-2] - q.shape[-2]) @ values + queries @ summary.to(v.dtype).mT
+    summary += values.mT @ keys
     return _ratio(weighted)

@@ -81,3 +81,8 @@ def test_bf16_holds_at_the_papers_length():
 def test_features_are_orthogonal_in_blocks():
     products = (projection := favor.draw_projection(20, 8, 3))[8:16] @ projection[8:16].T
     assert_close(products, products.diag().diag(), atol=1e-5, rtol=0)
+
+
+def test_huge_queries_and_keys_give_finite_gradients():
+    q, k, v, projection = inputs(70, dtype=torch.float32)
+    assert all(x.isfinite().all() for x in with_gradients(lambda *x: favor.causal(*x, projection), 30 * q, 30 * k, v))
