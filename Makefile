@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slurm lint bench
+.PHONY: install demo test test-slurm lint bench gpu-checks
 
 install: .venv/installed
 
@@ -28,3 +28,9 @@ lint: install
 
 bench: install
 	$(BIN)/dist-ad bench
+
+# Everything that needs a GPU. BENCH_OPTIONS=--fast-transformers=DIR gives the peer its CUDA kernel.
+gpu-checks: install
+	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-ddp
+	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-zero3 engine=zero3
+	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-bench.json $(BENCH_OPTIONS)

@@ -45,3 +45,5 @@ class StageContext(Generic[S]):
     tensorboard: Path
     #: For what outlasts a change of settings, such as the store of scans.
     shared: Path
+    #: The stage's own `settings`, as they were at the launch.
+    planned: Mapping[str, Any] = field(default_factory=dict)

@@ -110,6 +110,8 @@ def parse_overrides(schema: type[BaseModel], overrides: Sequence[str]) -> Flat:
 
 def build(schema: type[M], flat: Flat) -> M:
     defaults = {name: field.default for name, field in schema.model_fields.items() if not field.is_required()}
+    choices = {key for key, kind in _leaves(schema) if "Literal" in str(kind)}
+    flat = {key: value.lower() if key in choices and isinstance(value, str) else value for key, value in flat.items()}
     try:
         return schema.model_validate(_nest(flatten(to_jsonable_python(defaults)) | flat))
     except ValidationError as error:
@@ -143,7 +145,7 @@ def _site_profile(cluster: str) -> Flat:
 def _with_presets(chosen: Flat) -> PetJob:
     presets: Flat = {}
     for axis in ("size", "method"):
-        preset = bundled("configs") / "pet" / axis / f"{chosen.get(axis)}.yaml"
+        preset = bundled("configs") / "pet" / axis / f"{chosen.get(axis)}.yaml".lower()
         if preset.is_file():
             presets |= read_yaml(preset)
     # Steps outrank epochs, so a preset's steps must make way for a user's epochs.

@@ -1,7 +1,6 @@
 """The base of all settings, and the value types that they share."""
 
 import os
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -9,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 def absolute(path: str) -> str:
     """One spelling for a path, which keeps the names of the links in it."""
-    return os.path.normpath(Path(path).expanduser().absolute())
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -65,12 +65,18 @@ class World:
         dist.all_to_all_single(result.view(-1), outgoing, incoming, [part.numel() for part in parts])
         return result
 
-    def any(self, *flags: bool) -> list[bool]:
-        """Whether each flag is set on some rank."""
-        counts = torch.tensor(flags, dtype=torch.int32)
-        if self.size > 1:
-            dist.all_reduce(counts, group=self.prompt_group)
-        return counts.bool().tolist()
+    def start_vote(self, flags: Callable[[], list[bool]]) -> Callable[[], list[bool]]:
+        """Call the result to learn whether each flag is set on some rank. Work done in between hides the exchange."""
+        if self.size == 1:
+            return flags
+        counts = torch.tensor(flags(), dtype=torch.int32)
+        exchange = dist.all_reduce(counts, group=self.prompt_group, async_op=True)
+
+        def result() -> list[bool]:
+            exchange.wait()
+            return counts.bool().tolist()
+
+        return result
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank, however long they take to get here."""

@@ -1,5 +1,6 @@
 """Runs a plan's ranks on this machine, and waits for them."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -11,13 +12,17 @@ from types import FrameType
 from dist_ad.distributed import stop
 from dist_ad.distributed.launchers import LOOPBACK, free_port, variables
 from dist_ad.distributed.threads import cores
-from dist_ad.errors import EXIT_INTERRUPTED, UserError
+from dist_ad.errors import EXIT_INTERRUPTED
 from dist_ad.files import write_text
 from dist_ad.launch.plan import Plan
 from dist_ad.launch.records import Records
 
+log = logging.getLogger(__name__)
+
 #: How long the other ranks get to end by themselves once one has failed.
 GRACE_SECONDS = 5
+#: The same after a request to stop, when they may be saving.
+SAVING_SECONDS = 60
 
 
 def _start(plan: Plan, code: Path) -> list[subprocess.Popen[bytes]]:
@@ -32,7 +37,7 @@ def _start(plan: Plan, code: Path) -> list[subprocess.Popen[bytes]]:
     ]
 
 
-def run_locally(plan: Plan, code: Path, records: Records) -> int:
+def _run_ranks(plan: Plan, code: Path, records: Records) -> int:
     """Returns the exit status. A signal asks the ranks to save and stop; a second Ctrl-C ends them at once."""
     workers = _start(plan, code)
     asked_at: list[float] = []
@@ -48,7 +53,7 @@ def run_locally(plan: Plan, code: Path, records: Records) -> int:
     while None in (codes := [worker.poll() for worker in workers]) or (any(codes) and not failed_at):
         if not failed_at and any(codes):
             failed_at, first_failure = time.monotonic(), min((c, rank) for rank, c in enumerate(codes) if c)
-        if failed_at and not asked_at and time.monotonic() - failed_at > GRACE_SECONDS:
+        if failed_at and time.monotonic() - failed_at > (SAVING_SECONDS if asked_at else GRACE_SECONDS):
             for worker in workers:
                 worker.kill()
         time.sleep(0.05)
@@ -64,5 +69,16 @@ def run_locally(plan: Plan, code: Path, records: Records) -> int:
         for unit in plan.units.values():
             if records.progress_file(unit.name).exists() and not unit.is_done:
                 write_text(records.failure_file(unit.name), cause)
-        raise UserError(cause)
+        log.error(cause)
+        return 1
     return status
+
+
+def run_locally(plan: Plan, code: Path, records: Records) -> int:
+    """Returns the exit status. After a variant of a sweep fails, the ranks start again for the others."""
+    left, failed = plan.runnable(records.has_failed), 0
+    while (status := _run_ranks(plan, code, records)) not in (0, EXIT_INTERRUPTED):
+        failed, before, left = status, left, plan.runnable(records.has_failed)
+        if len(plan.runs) == 1 or left == before or all(plan.units[name].is_done for name in left):
+            break
+    return status or failed

@@ -2,12 +2,13 @@
 
 import graphlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
 import yaml
+from pydantic import ValidationError
 
 from dist_ad.config.load import PACKAGE, bundled
 from dist_ad.config.pet import PetJob
@@ -17,6 +18,12 @@ from dist_ad.launch.run_folder import RunFolder
 from dist_ad.stage import Stage
 
 PLAN = "plan.json"
+
+
+def run_folder(root: Path) -> Path:
+    if not (root / PLAN).is_file():
+        raise UserError(f"{root} is not a run folder: it has no {PLAN}.")
+    return root
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,14 @@ class Plan:
                 stages.setdefault(unit.stage.name, []).append(unit)
         return stages
 
+    def runnable(self, has_failed: Callable[[str], bool]) -> list[str]:
+        """The units that have not failed, and need none that has."""
+        names: dict[str, None] = {}
+        for name, unit in self.units.items():
+            if not has_failed(name) and all(parent in names for parent in unit.parents):
+                names[name] = None
+        return list(names)
+
     def code_folder(self) -> Path:
         return self.root / "code" / digest_path(PACKAGE)
 
@@ -96,10 +111,13 @@ class Plan:
 
     @classmethod
     def thaw(cls, root: Path) -> Self:
-        if not (root / PLAN).is_file():
-            raise UserError(f"{root} is not a run folder: it has no {PLAN}.")
-        variants = {
-            label: (PetJob.model_validate(variant["settings"]), [Stage(**stage) for stage in variant["stages"]])
-            for label, variant in read_json(root / PLAN)["variants"].items()
-        }
+        try:
+            variants = {
+                label: (PetJob.model_validate(variant["settings"]), [Stage(**stage) for stage in variant["stages"]])
+                for label, variant in read_json(run_folder(root) / PLAN)["variants"].items()
+            }
+        except (ValidationError, TypeError, KeyError) as error:
+            raise UserError(
+                f"Another version of dist_ad launched {root}. Use the copy in its 'code' folder."
+            ) from error
         return cls(root.absolute(), variants)

@@ -39,6 +39,7 @@ class Entry:
 class Partition:
     has_gpus: bool = True
     max_minutes: int | None = None
+    others_with_gpus: tuple[str, ...] = ()
 
 
 def command(*words: str) -> str:
@@ -63,7 +64,7 @@ def is_set_up() -> bool:
     return "configuration source" not in answer.stderr
 
 
-def _ask(*words: str) -> str:
+def insist(*words: str) -> str:
     """A busy controller drops a question now and then, and a run must not end over that."""
     for _ in range(TRIES - 1):
         with suppress(UserError):
@@ -75,7 +76,7 @@ def _ask(*words: str) -> str:
 def entries(tag: str, user: int) -> dict[str, Entry]:
     """The jobs with this comment that SLURM still remembers, by id."""
     options = "--noheader", "--all", "--array", "--states=all", f"--user={user}", "--format=%i|%T|%k|%r"
-    lines = _ask("squeue", *options).splitlines()
+    lines = insist("squeue", *options).splitlines()
     rows = (line.split("|", 3) for line in lines if f"|{tag}|" in line)
     return {job: Entry(state, reason) for job, state, _, reason in rows}
 
@@ -96,5 +97,6 @@ def partition(names: str | None) -> Partition:
     if names and not chosen:
         known = ", ".join(sorted({row[0].rstrip("*") for row in rows}))
         raise UserError(f"This cluster has no partition '{names}'. Set site.partition to one of: {known}.")
+    with_gpus = tuple(sorted({row[0].rstrip("*") for row in rows if "gpu" in row[2]}))
     limits = [minutes for row in chosen if (minutes := minutes_in(row[1]))]
-    return Partition(any("gpu" in row[2] for row in chosen), min(limits, default=None))
+    return Partition(any("gpu" in row[2] for row in chosen), min(limits, default=None), with_gpus)

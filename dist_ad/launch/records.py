@@ -1,6 +1,7 @@
 """What the latest launch of a run has recorded about itself: who runs each unit, how far it is, and why it failed."""
 
 import os
+import signal
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -49,12 +50,26 @@ class Records:
         """`jobs` holds each unit's SLURM job. `tag` is their comment, which tells them from others of the same id."""
         write_json(
             self._launch,
-            {"host": socket.gethostname(), "user": os.getuid(), "pid": os.getpid(), "tag": tag, "jobs": dict(jobs)},
+            {
+                "host": socket.gethostname(),
+                "user": os.getuid(),
+                "pid": os.getpid(),
+                "started": psutil.Process().create_time(),
+                "tag": tag,
+                "jobs": dict(jobs),
+            },
         )
 
     def queue(self) -> dict[str, queue.Entry]:
         launch = self.launch()
-        return queue.entries(launch["tag"], launch["user"]) if launch.get("tag") and queue.is_set_up() else {}
+        if not launch.get("tag"):
+            return {}
+        if not queue.is_set_up():
+            raise UserError(
+                f"{self.root} was queued from {launch['host']}, and without SLURM here its jobs cannot be seen. "
+                f"Use that cluster, or delete {self.folder} if they have all ended or this is a copy."
+            )
+        return queue.entries(launch["tag"], launch["user"])
 
     def live_jobs(self) -> list[str]:
         return [job for job, entry in self.queue().items() if entry.is_live]
@@ -69,11 +84,23 @@ class Records:
             launch = self.launch()
             return launch.get("host") == socket.gethostname() and psutil.pid_exists(launch["pid"])
 
+    def signal_launcher(self) -> None:
+        launch = self.launch()
+        if launch.get("host", socket.gethostname()) != socket.gethostname():
+            raise UserError(f"This run was launched on {launch['host']}. Cancel it there.")
+        with suppress(KeyError, psutil.NoSuchProcess):
+            # The id may have passed to another process since.
+            if abs((process := psutil.Process(launch["pid"])).create_time() - launch["started"]) < 2:
+                os.kill(process.pid, signal.SIGTERM)
+
     def progress_file(self, unit: str) -> Path:
         return self.folder / f"{unit}.json"
 
     def failure_file(self, unit: str) -> Path:
         return self.folder / f"{unit}.failure"
+
+    def has_failed(self, unit: str) -> bool:
+        return self.failure_file(unit).exists()
 
     def record_failure(self, unit: str, cause: str) -> bool:
         """Only the first rank to fail is recorded, since the others fail because of it. Returns whether this was it."""

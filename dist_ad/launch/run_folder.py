@@ -59,7 +59,9 @@ class RunFolder:
             raise UserError(f"{stage.name} cannot start: not all of {', '.join(stage.parents)} are finished.")
         inputs = {need: self._finished[need.split("/")[0]][0] / need.split("/")[1] for need in stage.needs}
         checkpoints, tensorboard = (self.shared / kind / out.name for kind in ("checkpoints", "tensorboard"))
-        return StageContext(stage.name, self.settings, inputs, out, checkpoints, tensorboard, out.parent)
+        return StageContext(
+            stage.name, self.settings, inputs, out, checkpoints, tensorboard, out.parent, stage.settings
+        )
 
     def finish(self, stage: Stage, seconds: float) -> None:
         out = self.context(stage).out

@@ -1,9 +1,11 @@
 """What each stage asks of SLURM, as the parameters of submitit's executor."""
 
 import math
+import os
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ from dist_ad.config.pet import PetJob
 from dist_ad.errors import UserError
 from dist_ad.launch import queue
 from dist_ad.stage import Stage
+
+WARNING_VARIABLE = "DIST_AD_WARNING_SECONDS"
 
 
 class Executor(SlurmExecutor):
@@ -45,10 +49,8 @@ def resources(job: PetJob, stage: Stage) -> dict[str, Any]:
     return chosen if stage.parallel else chosen | {"nodes": 1, "ranks_per_node": 1}
 
 
-def _setup(job: PetJob, root: Path, code: Path, threads: int | None) -> list[str]:
+def _setup(job: PetJob, code: Path, threads: int | None) -> list[str]:
     exports = {"PYTHONPATH": f'{shlex.quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'}
-    # Kept with the run, so that a requeued job on another node does not compile again.
-    exports["TORCHINDUCTOR_CACHE_DIR"] = shlex.quote(str(root / "compiled"))
     if threads:
         exports["OMP_NUM_THREADS"] = str(threads)
     if interface := job.site.network_interface:
@@ -57,31 +59,37 @@ def _setup(job: PetJob, root: Path, code: Path, threads: int | None) -> list[str
     return [*modules, *(f"export {name}={value}" for name, value in exports.items())]
 
 
-def parameters(job: PetJob, stage: Stage, root: Path, code: Path, tag: str, dependency: str | None) -> dict[str, Any]:
-    site, wanted = job.site, resources(job, stage)
+def parameters(
+    variants: Sequence[PetJob], stage: Stage, root: Path, code: Path, tag: str, dependency: str | None
+) -> dict[str, Any]:
+    """The tasks of an array share one request, so it is the largest that any of `variants` makes."""
+    job, site, wanted = variants[0], variants[0].site, resources(variants[0], stage)
+    for variant in variants:
+        wanted |= {key: max(value, wanted.get(key, 0)) for key, value in resources(variant, stage).items()}
     ranks, cpus = wanted["ranks_per_node"], wanted.get("cpus_per_rank")
     wants_gpu = stage.parallel and job.runtime.device != "cpu" and site.gpu_request != "none"
     elsewhere = not wants_gpu and site.cpu_partition
-    name = site.cpu_partition if elsewhere else site.partition
+    name = site.cpu_partition if elsewhere else site.partition or os.environ.get("SBATCH_PARTITION")
     partition = queue.partition(name) if queue.is_set_up() else queue.Partition()
     minutes = min(filter(None, [wanted.get("minutes", 60), site.max_minutes, partition.max_minutes]))
+    # SLURM may warn up to a minute early, and a job that is warned as it starts would never get on.
+    warning_seconds = min(site.warning_seconds, max(1, (minutes - 1) * 30))
     chosen = {
         "job_name": f"{root.name}-{stage.name}",
         "comment": tag,
         "partition": name,
-        "account": site.account,
-        "qos": site.qos,
+        "account": site.account or os.environ.get("SBATCH_ACCOUNT"),
+        "qos": site.qos or os.environ.get("SBATCH_QOS"),
         "constraint": None if elsewhere else site.constraint,
         "nodes": wanted["nodes"],
         "ntasks_per_node": ranks,
         "cpus_per_task": cpus,
         "time": minutes,
-        # SLURM may warn up to a minute early, and a job that is warned as it starts would never get on.
-        "signal_delay_s": min(site.warning_seconds, max(1, (minutes - 1) * 30)),
+        "signal_delay_s": warning_seconds,
         "dependency": dependency,
         "wckey": None,
         "stderr_to_stdout": True,
-        "setup": _setup(job, root, code, cpus),
+        "setup": [*_setup(job, code, cpus), f"export {WARNING_VARIABLE}={warning_seconds}"],
         # Some versions of srun do not inherit the job's CPUs, nor, at some sites, its environment.
         "srun_args": ["--kill-on-bad-exit=1", "--export=ALL", *([f"--cpus-per-task={cpus}"] if cpus else [])],
     }
@@ -90,6 +98,11 @@ def parameters(job: PetJob, stage: Stage, root: Path, code: Path, tag: str, depe
     if wants_gpu and (site.gpu_request != "auto" or partition.has_gpus or job.runtime.device == "cuda"):
         gpus = ":".join(filter(None, [site.gpu_type, str(ranks)]))
         chosen |= {"gpus_per_node": gpus} if site.gpu_request == "gpus-per-node" else {"gres": f"gpu:{gpus}"}
+    elif wants_gpu and partition.others_with_gpus:
+        raise UserError(
+            f"The partition for {stage.name} has no GPUs. Set site.partition to one that has "
+            f"({', '.join(partition.others_with_gpus)}), or runtime.device=cpu."
+        )
     # Without the first, the child of a failed stage would wait in the queue for ever.
     further: dict[str, Any] = {"kill-on-invalid-dep": "yes", "requeue": True}
     for option in site.sbatch_options:

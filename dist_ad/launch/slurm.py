@@ -3,9 +3,11 @@
 import io
 import logging
 import os
+import signal
 import threading
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
@@ -15,7 +17,6 @@ from submitit import JobEnvironment
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.helpers import Checkpointable, clean_env
 
-from dist_ad.config.cluster import Site
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
 from dist_ad.launch import queue, sbatch
@@ -39,9 +40,6 @@ class StageJob(Checkpointable):
     root: str
     unit: str
 
-    def __new__(cls, *_: object) -> "StageJob":
-        return object.__new__(cls)
-
     def __call__(self) -> None:
         stop.listen()
         root = Path(self.root)
@@ -55,7 +53,7 @@ class _Requeue:
     def __init__(self, root: Path) -> None:
         self.records, self.site = Records(root), Plan.thaw(root).settings.site
 
-    def if_due(self, warned: bool) -> None:
+    def if_due(self, warned: bool, tries: int = queue.TRIES) -> None:
         """After a warning or a time-out. SLURM itself requeues after preemption, and a cancelled job must stay so."""
         job = JobEnvironment().job_id
         entry = self.records.queue().get(job)
@@ -65,26 +63,36 @@ class _Requeue:
         if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= self.site.max_requeues:
             raise UserError(f"The job has been requeued {self.site.max_requeues} times (site.max_requeues).")
         log.info(f"Requeuing job {job}")
-        queue.command("scontrol", "requeue", job)
+        try:
+            queue.command("scontrol", "requeue", job)
+        except UserError:
+            # Either the controller dropped the order, or the requeue itself ended scontrol.
+            if tries == 1:
+                raise
+            time.sleep(queue.SECONDS_BETWEEN_TRIES)
+            self.if_due(warned, tries - 1)
 
     def when_overdue(self) -> None:
         """For work that cannot reach a stopping point in time. What it has not saved is done again."""
         stop.warned.wait()
-        time.sleep(0.75 * self.site.warning_seconds)
+        time.sleep(0.75 * float(os.environ[sbatch.WARNING_VARIABLE]))
         self.if_due(warned=True)
 
 
 def _dependency(units: list[Unit], jobs: dict[str, str]) -> str | None:
-    """A variant that fails must not hold back the others, so an array need only end; its children check for
-    themselves that their own input is there."""
-    parents = [jobs[parent] for unit in units for parent in unit.parents if parent in jobs]
-    terms = [f"afterany:{job.partition('_')[0]}" if "_" in job else f"afterok:{job}" for job in parents]
+    """A variant that fails must not hold back the others. So a job that only some of `units` need has only to end,
+    and each of them checks for itself that its own input is there."""
+    needs = Counter(jobs[parent] for unit in units for parent in unit.parents if parent in jobs)
+    terms = [
+        f"afterok:{job}" if count == len(units) and "_" not in job else f"afterany:{job.partition('_')[0]}"
+        for job, count in needs.items()
+    ]
     return ",".join(dict.fromkeys(terms)) or None
 
 
 def _executor(plan: Plan, units: list[Unit], code: Path, tag: str, jobs: dict[str, str]) -> sbatch.Executor:
-    job = units[0].runs[0].settings
-    chosen = sbatch.parameters(job, units[0].stage, plan.root, code, tag, _dependency(units, jobs))
+    variants = [run.settings for unit in units for run in unit.runs]
+    chosen = sbatch.parameters(variants, units[0].stage, plan.root, code, tag, _dependency(units, jobs))
     return sbatch.Executor(log_folder(plan.root), chosen)
 
 
@@ -99,10 +107,9 @@ def scripts(plan: Plan) -> dict[str, str]:
 
 
 @contextmanager
-def _submitting(site: Site) -> Iterator[None]:
-    """Without the variables of any job that we are inside, but with those that say where and as whom to submit."""
-    defaults = [f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos") if not getattr(site, key)]
-    kept = {name: os.environ[name] for name in (*REACHING_SLURM, *defaults) if name in os.environ}
+def _submitting() -> Iterator[None]:
+    """Without the variables of any job that we are inside, but with those that say where SLURM is."""
+    kept = {name: os.environ[name] for name in REACHING_SLURM if name in os.environ}
     # submitit prints sbatch's complaint as well as raising it.
     with clean_env(), redirect_stderr(io.StringIO()):
         os.environ.update(kept)
@@ -115,25 +122,30 @@ def submit(plan: Plan, code: Path, records: Records) -> None:
     jobs: dict[str, str] = {}
     held = []
     records.save_jobs(tag, jobs)
+    # A dropped connection must not leave jobs held for ever.
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in stop.signals()}
     try:
-        with _submitting(plan.settings.site):
-            for name, units in plan.to_do().items():
-                executor = _executor(plan, units, code, tag, jobs)
-                hold = executor.parameters["dependency"] is None
-                if hold:
-                    executor.parameters["additional_parameters"]["hold"] = True
-                try:
+        for name, units in plan.to_do().items():
+            executor = _executor(plan, units, code, tag, jobs)
+            hold = executor.parameters["dependency"] is None
+            if hold:
+                executor.parameters["additional_parameters"]["hold"] = True
+            try:
+                with _submitting():
                     submitted = executor.submit_array([StageJob(str(plan.root), unit.name) for unit in units])
-                except (FailedJobError, FailedSubmissionError) as error:
-                    advice = f"See site.* and resources.{name}.*, and the script that --dry-run prints."
-                    raise UserError(f"SLURM refused the stage {name}: {str(error).strip()}\n{advice}") from error
-                jobs |= {unit.name: job.job_id for unit, job in zip(units, submitted, strict=True)}
-                held += [submitted[0].job_id.partition("_")[0]] * hold
-                records.save_jobs(tag, jobs)
-            if held:
-                queue.command("scontrol", "release", ",".join(held))
+            except (FailedJobError, FailedSubmissionError) as error:
+                advice = f"See site.* and resources.{name}.*, and the script that --dry-run prints."
+                raise UserError(f"SLURM refused the stage {name}: {str(error).strip()}\n{advice}") from error
+            jobs |= {unit.name: job.job_id for unit, job in zip(units, submitted, strict=True)}
+            held += [submitted[0].job_id.partition("_")[0]] * hold
+            records.save_jobs(tag, jobs)
+        if held:
+            queue.insist("scontrol", "release", ",".join(held))
     except BaseException:
         with suppress(UserError):
             if live := records.live_jobs():
                 queue.command("scancel", *live)
         raise
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,8 +1,5 @@
 """`dist-ad status` and `dist-ad cancel`."""
 
-import os
-import signal
-import socket
 import time
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +8,7 @@ from pathlib import Path
 from dist_ad.errors import UserError
 from dist_ad.files import read_json
 from dist_ad.launch import queue
-from dist_ad.launch.plan import Plan, Unit
+from dist_ad.launch.plan import Plan, Unit, run_folder
 from dist_ad.launch.records import Records
 
 CANCEL_PATIENCE_SECONDS = 90
@@ -19,6 +16,7 @@ CAUSES = {
     "TIMEOUT": "It ran out of time before it could requeue itself.",
     "OUT_OF_MEMORY": "It ran out of memory. Raise resources.all.memory_gb_per_rank.",
     "NODE_FAIL": "A node failed.",
+    "PREEMPTED": "It was preempted, and this site does not requeue.",
 }
 
 
@@ -45,7 +43,8 @@ def _end_of_log(root: Path, job: str) -> str:
 
 def _row(plan: Plan, unit: Unit, records: Records, job: str, entry: queue.Entry | None, local_is_live: bool) -> Row:
     title, progress_file = plan.title(unit), records.progress_file(unit.name)
-    if unit.is_done:
+    # A network file system can be a minute late in showing what a job wrote.
+    if unit.is_done or (entry and entry.state == "COMPLETED"):
         return Row(title, "finished", job)
     progress = read_json(progress_file) if progress_file.is_file() else None
     step = f"{progress['done']}/{progress['total']}" if progress and progress["total"] else ""
@@ -57,14 +56,11 @@ def _row(plan: Plan, unit: Unit, records: Records, job: str, entry: queue.Entry 
         return Row(title, "running", job, step, left, progress["note"] if progress else "")
     if local_is_live:
         return Row(title, "queued")
+    if entry and entry.state in CAUSES:
+        return Row(title, "failed", job, step, note=CAUSES[entry.state])
     if (failure := records.failure_file(unit.name)).is_file():
-        return Row(
-            title,
-            "failed",
-            job,
-            step,
-            note=f"{failure.read_text(encoding='utf-8')} {_end_of_log(plan.root, job) if job else ''}".strip(),
-        )
+        causes = [failure.read_text(encoding="utf-8"), *([_end_of_log(plan.root, job)] if job else [])]
+        return Row(title, "failed", job, step, note=" ".join(causes))
     if records.cancelled.exists():
         return Row(title, "cancelled", job, step)
     if not job:
@@ -73,7 +69,7 @@ def _row(plan: Plan, unit: Unit, records: Records, job: str, entry: queue.Entry 
         return Row(title, "cancelled", job, note="An earlier stage did not finish.")
     if entry and entry.state == "CANCELLED":
         return Row(title, "cancelled", job, step)
-    return Row(title, "failed", job, step, note=CAUSES.get(entry.state if entry else "") or _end_of_log(plan.root, job))
+    return Row(title, "failed", job, step, note=_end_of_log(plan.root, job))
 
 
 def status(root: Path) -> list[Row]:
@@ -97,16 +93,13 @@ def table(rows: list[Row]) -> str:
 
 def cancel(root: Path) -> bool:
     """End all of a run's work, and wait until it has saved. Returns whether there was any."""
-    Plan.thaw(root)
-    records = Records(root)
-    launch, jobs, launching = records.launch(), records.live_jobs(), records.launcher_is_alive()
+    records = Records(run_folder(root))
+    jobs, launching = records.live_jobs(), records.launcher_is_alive()
     if not (jobs or launching):
         return False
-    if launching and launch["host"] != socket.gethostname():
-        raise UserError(f"This run was launched on {launch['host']}. Cancel it there.")
-    records.cancelled.touch()
     if launching:
-        os.kill(launch["pid"], signal.SIGTERM)
+        records.signal_launcher()
+    records.cancelled.touch()
     if jobs:
         queue.command("scancel", *jobs)
     deadline = time.monotonic() + CANCEL_PATIENCE_SECONDS

@@ -68,7 +68,7 @@ def _exit(status: int) -> NoReturn:
 def work(root: Path, units: Sequence[str] | None, on_stop: Callable[[bool], None] = lambda warned: None) -> None:
     """Returns once the units are finished, and otherwise ends the process. Rank 0 calls `on_stop` after a stop."""
     plan, records = Plan.thaw(root), Records(root)
-    names, settings = list(units or plan.units), plan.settings
+    names, settings = list(units or plan.runnable(records.has_failed)), plan.settings
     name = names[0]
     start_logging()
     try:
@@ -97,6 +97,9 @@ def work(root: Path, units: Sequence[str] | None, on_stop: Callable[[bool], None
             cause += " Lower training.micro_batch_size, or set runtime.activation_checkpointing=true."
         if records.record_failure(name, cause) or not expected:
             log.error(f"{plan.title(plan.units[name])}: {cause}", exc_info=not expected)
+        if stop.warned.is_set() and not expected and os.environ.get("RANK", "0") == "0":
+            # The warning reaches helper processes too, such as the compiler's, and kills them.
+            on_stop(True)
         _exit(1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from dist_ad.config.load import flatten
 from dist_ad.config.pet import PHANTOMS, PetJob
 from dist_ad.errors import UserError
-from dist_ad.files import stamp, walk
+from dist_ad.files import digest_path, stamp, walk
 from dist_ad.models.description import read_description
 from dist_ad.stage import Stage
 from dist_ad.train.pretrained import lpips_weights
@@ -62,6 +62,8 @@ def stages(job: PetJob) -> list[Stage]:
     for section in ("pet_vqgan", "ct_vqgan", "performer"):
         # It changes memory and not the result, so work carries over when it is lowered.
         del every[section]["training"]["micro_batch_size"]
+    if job.lpips.weights:
+        every["lpips"]["weights"] = digest_path(lpips_weights(job.lpips.network, job.lpips.weights))
     every["init_from"] = _initial_weights(job)
 
     def settings(*keys: str, **more: Any) -> dict[str, Any]:

@@ -4,10 +4,11 @@ import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from dist_ad.config.common import Checkpoints
 from dist_ad.distributed.world import World
@@ -37,7 +38,8 @@ def intact_checkpoints(folder: Path) -> Iterator[tuple[int, State]]:
         if record:
             check_format(str(path), record.get("format_version"), FORMAT_VERSION)
         if record and record.get("digest") == digest_path(path / STATE):
-            yield record["step"], load_file(path / STATE)
+            # Read, not mapped: on NFS, a mapped file could not be pruned later.
+            yield record["step"], load((path / STATE).read_bytes())
         else:
             log.warning(f"The checkpoint {path} is damaged; falling back to the one before.")
 
@@ -66,14 +68,11 @@ class CheckpointWriter:
     def __exit__(self, *_: object) -> None:
         self._wait()
 
-    def is_due(self, step: int) -> bool:
+    def is_overdue(self) -> bool:
         """Raises if the last write has failed."""
         if self._writing and self._writing.done():
             self._wait()
-        every = self.settings.every_steps
-        return (
-            bool(every and step % every == 0) or time.monotonic() - self._last_save > 60 * self.settings.every_minutes
-        )
+        return time.monotonic() - self._last_save > 60 * self.settings.every_minutes
 
     def save(self, step: int, state: State) -> None:
         self._wait()
@@ -97,7 +96,8 @@ class CheckpointWriter:
         # Any later one is damaged, or training would have resumed from it: it must not count as kept.
         for old in [path for path in _saved(self.folder) if path <= target][self.settings.keep :]:
             # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
-            remove(old.rename(old.with_name(f".draft-00000000-{old.name}")))
+            with suppress(OSError):  # Another process may be reading it.
+                remove(old.rename(old.with_name(f".draft-00000000-{old.name}")))
 
 
 def non_finite(what: str, step: int, folder: Path) -> UserError:

@@ -113,8 +113,10 @@ def train(context: StageContext[Any], task: Task, training: Training, samples: S
     ):
         meter = _Meter(engine, feed, board)
         for step, parts in enumerate(feed, first + 1):
+            vote = ranks.start_vote(lambda: [stop.requested.is_set(), writer.is_overdue()])
             meter.steps.append(take_step(engine, parts, step - 1, total))
-            stopping, due = ranks.any(stop.requested.is_set(), writer.is_due(step))
+            stopping, overdue = vote()
+            due = overdue or step % (settings.checkpoints.every_steps or total) == 0
             validating = step % validate_every == 0 or step == total
             saving, note = stopping or due or validating, None
             if saving or step % settings.logging.every_steps == 0:

@@ -1,9 +1,12 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dist_ad.config.load import load_job
+from dist_ad.config.load import flatten, load_job
 from dist_ad.errors import UserError
+from tests.support import REPOSITORY
 
 
 def test_each_layer_overrides_the_one_before(tmp_path):
@@ -62,6 +65,17 @@ def test_a_path_stays_text(name):
     assert load_job("pet_performer", [f"run_dir={name}"]).run_dir.endswith(f"/{name}")
 
 
+def test_a_choice_may_be_in_any_letter_case():
+    typed, clean = ["size=Small", "score.kernel=GAUSSIAN"], ["size=small", "score.kernel=gaussian"]
+    assert load_job("pet_performer", typed) == load_job("pet_performer", clean)
+
+
 def test_a_users_epochs_outrank_a_presets_steps():
     job = load_job("pet_performer", ["size=small", "performer.training.epochs=3"])
     assert (job.performer.training.total_steps(10), job.pet_vqgan.training.total_steps(10)) == (30, 3000)
+
+
+def test_the_manual_names_every_key():
+    manual = "".join((REPOSITORY / "docs" / page).read_text() for page in ("settings.md", "clusters.md"))
+    keys = flatten(load_job("pet_performer").model_dump())
+    assert [key for key in keys if not re.search(rf"[`.]{key.rpartition('.')[2]}`", manual)] == []

@@ -87,3 +87,9 @@ def test_work_from_a_store_needs_no_dicom_mpi_or_deepspeed():
     # Blocked, not looked for: nibabel imports pydicom wherever it is installed.
     code = "sys.modules['pydicom'] = None; import dist_ad.pet.stages.training, dist_ad.pet.stages.finding"
     assert imported_by(code, ["torch", "SimpleITK", "mpi4py", "deepspeed"]) == ["torch"]
+
+
+def test_ranks_run_the_frozen_code_and_not_the_checkout(run):
+    with only(run.glob("code/*/dist_ad/launch/plan.py")).open("a") as frozen:
+        frozen.write("print('from the frozen copy')\n")
+    assert "from the frozen copy" in dist_ad("launch", *TINY, f"run_dir={run}", cwd=REPOSITORY).stdout

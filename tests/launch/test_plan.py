@@ -11,6 +11,7 @@ from dist_ad.errors import UserError
 from dist_ad.files import read_json
 from dist_ad.launch import queue
 from dist_ad.launch.launch import launch
+from dist_ad.launch.records import Records
 from dist_ad.pet.phantoms import phantom, write_study
 from tests.support import TINY, dist_ad
 
@@ -93,13 +94,14 @@ def test_a_bad_sweep_is_refused(scripts, override, message):
         scripts(override)
 
 
-def test_a_local_sweep_trains_what_is_shared_once(tmp_path):
-    done = dist_ad("launch", *TINY, f"run_dir={tmp_path}", "sweep.score.kind=tail,kde")
-    assert [len(list(tmp_path.glob(f"stages/{name}-*"))) for name in ("performer", "sample")] == [1, 2]
+def test_a_local_sweep_trains_what_is_shared_once_and_outlives_a_failed_variant(tmp_path):
+    sweep = "sweep.performer.training.learning_rate=1e30,1e-3", "sweep.score.kind=tail,kde"
+    assert "is not finite" in dist_ad("launch", *TINY, f"run_dir={tmp_path}", *sweep, status=1).stderr
+    assert [len(list(tmp_path.glob(f"stages/{name}-*"))) for name in ("pet_vqgan", "performer", "sample")] == [1, 2, 2]
     for kind in ("tail", "kde"):
-        variant = tmp_path / "sweep" / f"score.kind={kind}"
+        variant = tmp_path / "sweep" / f"performer.training.learning_rate=1e-3,score.kind={kind}"
         assert read_json(variant / "model/model.json")["settings"]["score"]["kind"] == kind
-        assert str(variant / "report.html") in done.stdout and (variant / "tensorboard/performer").is_dir()
+        assert (variant / "report.html").is_file() and (variant / "tensorboard/performer").is_dir()
 
 
 def test_data_and_weights_are_checked_before_anything_is_queued(tiny_run, tmp_path, monkeypatch):
@@ -131,6 +133,36 @@ def test_a_question_that_the_controller_drops_is_asked_again(tmp_path, monkeypat
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(queue, "SECONDS_BETWEEN_TRIES", 0)
     assert queue.entries("t", 0) == {"7": queue.Entry("RUNNING", "None")}
+
+
+def test_an_array_asks_for_its_largest_variant_and_waits_strictly_only_for_what_all_need(scripts):
+    assert (
+        options(scripts("sweep.size=demo,paper", "pet_vqgan.loss.lpips=0", "ct_vqgan.loss.lpips=0")["performer"])[
+            "time"
+        ]
+        == "720"
+    )
+    waits = options(scripts("sweep.performer.network.use_ct=true,false")["tokenise"])["dependency"].split(",")
+    assert "afterany:ct-vqgan" in waits
+
+
+def test_a_job_is_not_sent_to_cpus_unasked_where_there_are_gpus(scripts, monkeypatch):
+    monkeypatch.setattr(queue, "is_set_up", lambda: True)
+    monkeypatch.setattr(queue, "command", lambda *_: "cpu*|4:00:00|(null)\nfast|10:00|gpu:h100:8\n")
+    with pytest.raises(UserError, match=r"no GPUs.*\(fast\)"):
+        scripts("runtime.device=auto")
+    monkeypatch.setenv("SBATCH_PARTITION", "fast")
+    asked = options(scripts("runtime.device=auto")["performer"])
+    assert (asked["partition"], asked["gres"], asked["time"]) == ("fast", "gpu:1", "10")
+
+
+def test_a_queued_run_is_not_taken_for_dead_where_slurm_cannot_be_asked(tmp_path, monkeypatch):
+    (tmp_path / "stages").mkdir()
+    Records(tmp_path).save_jobs("tag", {"unit": "7"})
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match="cannot be seen"):
+        launch(*TINY, [f"run_dir={tmp_path}"])
+    assert Records(tmp_path).launch()["jobs"] == {"unit": "7"}
 
 
 def test_slurms_time_limits_are_read():

@@ -122,12 +122,12 @@ def test_a_job_that_reaches_its_time_limit_requeues_itself_and_loses_no_step(pre
     )
     job = train_on(run)
     if not warned:
-        # The limit passes before SLURM has had a moment to warn.
+        # SLURM looks at limits twice a minute, so it nearly always finds this one passed before it has warned.
         command("scontrol", "update", f"JobId={job}", "EndTime=now+1")
     wait_until(lambda: "resuming" in job_log(run, "pet_vqgan"), 400)
     log = job_log(run, "pet_vqgan")
     assert re.search(r"saved step (\d+)", log)[1] == re.search(r"resuming after step (\d+)", log)[1]
-    assert ("DUE TO TIME LIMIT" not in log) == warned and row(run, "report").state == "queued"
+    assert not (warned and "DUE TO TIME LIMIT" in log) and row(run, "report").state == "queued"
 
     # A plain scancel, of which dist_ad knows nothing, must not bring it back.
     command("scancel", job)
@@ -143,6 +143,16 @@ def test_a_job_that_reaches_its_time_limit_requeues_itself_and_loses_no_step(pre
             undisturbed.terminate()
     ours, theirs = (only(folder.glob(f"checkpoints/pet_vqgan-*/step-{step:09d}/state.*")) for folder in (run, calm))
     assert ours.read_bytes() == theirs.read_bytes()
+
+
+def test_a_warning_while_scoring_requeues_and_the_run_finishes(prepared):
+    run = prepared
+    dist_ad("launch", *TWO_NODES, f"run_dir={run}", "sampling.sequences=300", "sampling.block=2")
+    wait_until(lambda: row(run, "detect").step, 300)
+    command("scancel", "--signal=USR2", row(run, "detect").job)
+    wait_until(lambda: not Records(run).live_jobs(), 600)
+    assert "Requeuing job" in job_log(run, "detect") and {row.state for row in status(run)} == {"finished"}
+    assert len(read_csv(run / "detections/scores.csv")) == 3
 
 
 def test_a_sweep_runs_as_arrays_and_a_failed_variant_spares_the_other(prepared):

@@ -11,8 +11,9 @@ from dist_ad.config.common import Training
 from dist_ad.data.tar_shards import index_path, write_shard
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
+from dist_ad.errors import UserError
 from dist_ad.files import seed_from
-from dist_ad.models.description import WEIGHTS
+from dist_ad.models.description import WEIGHTS, read_description
 from dist_ad.models.folder import load_weights, save_weights
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
@@ -38,6 +39,8 @@ def _fit(
     torch.manual_seed(seed_from(job.seed, context.name))
     task = build()
     if job.init_from:
+        if read_description(Path(job.init_from), job.job)["weights_digest"] != context.planned["init_from"]:
+            raise UserError(f"init_from: {job.init_from} has changed since the launch. Launch again.")
         load_weights(task.network, Path(job.init_from, WEIGHTS), prefix=f"{context.name}.")
     weights = train(context, task, training, samples, validation)
     if world.current().is_main:
