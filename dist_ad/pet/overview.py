@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from scipy import ndimage
 
 from dist_ad.imaging.volume import Volume
-from dist_ad.pet.scan import Scan
+from dist_ad.pet.scan import BODY_SUV, Scan
 
 DISPLAY_SUV = 8
 FOUND, TRUE, UNSEEN = "#e4572e", "#17bebb", "#7a8ca3"
@@ -25,8 +26,13 @@ def _outline(axes: Axes, plane: np.ndarray, colour: str) -> None:
 
 
 def overview_png(scan: Scan, volumes: Mapping[str, Volume], threshold: float) -> bytes:
+    shown = Volume((scan.suv.voxels > BODY_SUV) | volumes["mask"].voxels, scan.suv.affine).as_ras().voxels
+    box = tuple(
+        slice(max(0, part.start - 3), part.stop + 3) for part in ndimage.find_objects(shown.astype(np.uint8))[0]
+    )
+
     def upright(voxels: np.ndarray) -> np.ndarray:
-        return Volume(voxels, scan.suv.affine).as_ras().voxels
+        return Volume(voxels, scan.suv.affine).as_ras().voxels[box]
 
     suv = upright(scan.suv.voxels)
     score, mask, healed, assessed = (upright(volumes[n].voxels) for n in ("anomaly", "mask", "healed", "assessed"))

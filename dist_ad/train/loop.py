@@ -5,6 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -93,6 +94,9 @@ def train(context: StageContext[Any], task: Task, training: Training, samples: S
     """Train from the newest checkpoint to the last step. Rank 0 gets the weights of `task.network`."""
     settings, ranks = context.settings, world.current()
     device, resume = Device.choose(settings.runtime), newest_checkpoint(context.checkpoints)
+    if settings.engine == "zero3":
+        # Its hooks on every layer break each compiled graph into pieces.
+        device = replace(device, compile=False)
     total, (first, state) = training.total_steps(len(samples)), resume or (0, {})
     if len(set(ranks.gather(first))) > 1:
         raise UserError(f"The ranks see different checkpoints in {context.checkpoints}. All nodes must share it.")

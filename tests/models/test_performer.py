@@ -71,3 +71,9 @@ def test_cross_attention_alone_learns_what_only_the_ct_knows():
 
     assert accuracy() > 0.95
     assert accuracy(use_ct=False) < 0.3
+
+
+def test_a_layer_compiles_to_one_graph_with_the_same_gradients():
+    layer, inputs = build().layers[0], [torch.randn(2, 150, 16, requires_grad=True) for _ in range(2)]
+    compiled = torch.compile(layer.forward, backend="aot_eager", fullgraph=True)
+    assert_close(*(torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (compiled, layer)))
