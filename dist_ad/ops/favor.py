@@ -116,7 +116,8 @@ class _ChunkedProduct(torch.autograd.Function):
         earlier = _sum_of_others(values.mT @ keys, layout, later=False)
         ctx.save_for_backward(queries, keys, values, scores, earlier)
         ctx.layout = layout
-        return (scores @ values).baddbmm_(queries, earlier.mT)
+        # Not in place: PyTorch 2.11 compiles a function that returns such a result to zero gradients.
+        return torch.baddbmm(scores @ values, queries, earlier.mT)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import torchvision
@@ -42,6 +44,15 @@ def test_accumulation_and_activation_checkpointing_change_nothing(network):
     parts, _, measures = stepped(job, network, Device(CPU, activation_checkpointing=True), micro_batch=3, steps=3)
     assert_close(measures, expected)
     assert_close(parts.state_dict(), whole.state_dict(), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("network", ["pet", "performer"])
+def test_compiled_training_equals_eager(network, monkeypatch):
+    """COMPILE_BACKEND=inductor tests the generated code too, which takes a minute."""
+    backend, compile = os.environ.get("COMPILE_BACKEND", "aot_eager"), torch.nn.Module.compile
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda self, **options: compile(self, backend=backend, **options))
+    eager, compiled = (stepped(tiny_job(), network, Device(CPU, compile=flag), steps=2)[0] for flag in (False, True))
+    assert_close(compiled.state_dict(), eager.state_dict(), atol=2e-5, rtol=1e-4)
 
 
 def test_each_player_learns_from_its_own_loss_alone():
