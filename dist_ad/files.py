@@ -36,13 +36,21 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _draft_of(path: Path) -> Path:
+    # The name keeps its ending, from which libraries take the format.
+    return path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
+
+
+def discard(path: Path) -> None:
+    """Remove, such that a kill cannot leave a part of it under its own name."""
+    remove(path.rename(_draft_of(path)))
+
+
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path at which to build a file or folder. It becomes `target` once it is wholly on disk."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    # The name keeps its ending, from which libraries take the format.
-    draft = target.with_name(f".draft-{uuid.uuid4().hex[:8]}-{target.name}")
-    displaced = target.with_name(f".draft-{uuid.uuid4().hex[:8]}-{target.name}")
+    draft, displaced = _draft_of(target), _draft_of(target)
     try:
         yield draft
         if not draft.is_symlink():

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_ad.bench.workloads import Work, random_tokens, scoring_work, token_grid
+from dist_ad.bench.workloads import Work, random_tokens, scoring_work
 from dist_ad.config.networks import VqganNetwork
 from dist_ad.config.pet import PetJob
 from dist_ad.models.runtime import Device
@@ -87,7 +87,7 @@ def performer_step(job: PetJob, device: Device, tf32: bool, kernel_source: Path 
     with contextlib.redirect_stdout(io.StringIO()):
         network = PerformerLM(
             num_tokens=codes,
-            max_seq_len=math.prod(token_grid(job)),
+            max_seq_len=math.prod(job.detector.token_grid),
             dim=settings.width,
             depth=settings.layers,
             heads=settings.heads,

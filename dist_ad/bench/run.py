@@ -69,19 +69,19 @@ def _peer_settings(name: str, job: PetJob, kernel_source: Path | None) -> Iterat
     device = Device.choose(job.runtime)
     precisions = ["bf16"] if device.bf16 else ["fp32"]
     shipped: Builder = partial(peers.score, channels_last=False)
-    tuned: dict[str, Builder] = {"channels-last": partial(peers.score, channels_last=True)}
+    tuned: Builder = partial(peers.score, channels_last=True)
+    label = "channels-last"
     if name == "performer_step":
         on_gpu = device.place.type == "cuda"
         shipped = partial(peers.performer_step, tf32=False, kernel_source=kernel_source if on_gpu else None)
         label = "native kernel" if kernel_source else "no native kernel"
-        tuned = {label: partial(peers.performer_step, tf32=on_gpu, kernel_source=kernel_source)}
+        tuned = partial(peers.performer_step, tf32=on_gpu, kernel_source=kernel_source)
         precisions = sorted({"fp32", *precisions})
     yield "as shipped", shipped, job.runtime.model_copy(update={"precision": "fp32", "compile": False})
-    for label, build in tuned.items():
-        for precision in precisions:
-            for compiled in (False, True):
-                runtime = job.runtime.model_copy(update={"precision": precision, "compile": compiled})
-                yield f"{precision}, {label}{', compiled' if compiled else ''}", build, runtime
+    for precision in precisions:
+        for compiled in (False, True):
+            runtime = job.runtime.model_copy(update={"precision": precision, "compile": compiled})
+            yield f"{precision}, {label}{', compiled' if compiled else ''}", tuned, runtime
 
 
 def _compare(name: str, overrides: Sequence[str], kernel_source: Path | None) -> dict[str, Any]:

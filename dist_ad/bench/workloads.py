@@ -30,12 +30,8 @@ def paper_job(*overrides: str) -> PetJob:
     return load_job("pet_performer", ["size=paper", "score.kind=kde", "intensity.suv_scale=linear", *overrides])
 
 
-def token_grid(job: PetJob) -> tuple[int, ...]:
-    return tuple(side // job.pet_vqgan.network.stride for side in job.field_of_view.shape)
-
-
 def random_tokens(job: PetJob, count: int, device: Device) -> torch.Tensor:
-    return torch.randint(job.pet_vqgan.network.codebook.codes, (count, *token_grid(job)), device=device.place)
+    return torch.randint(job.pet_vqgan.network.codebook.codes, (count, *job.detector.token_grid), device=device.place)
 
 
 def scoring_work(job: PetJob, device: Device, decode: Callable[[torch.Tensor], torch.Tensor]) -> Work:
@@ -75,4 +71,5 @@ def describe(name: str, job: PetJob) -> str:
     if name == "score":
         shape = "x".join(map(str, job.field_of_view.shape))
         return f"{job.sampling.sequences}x{job.sampling.decodes} decodes + KDE, {shape}"
-    return f"Performer + CT training step, {math.prod(token_grid(job)):,} tokens, {job.performer.network.layers} layers"
+    tokens = math.prod(job.detector.token_grid)
+    return f"Performer + CT training step, {tokens:,} tokens, {job.performer.network.layers} layers"

@@ -157,6 +157,10 @@ class DetectorSettings(Section):
     score: Score
     growing: Growing
 
+    @property
+    def token_grid(self) -> tuple[int, ...]:
+        return tuple(side // self.pet_vqgan.stride for side in self.field_of_view.shape)
+
 
 class DetectOptions(Section):
     """What `dist-ad detect` lets a user change."""

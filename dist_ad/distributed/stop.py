@@ -2,7 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import TypeVar
 
@@ -15,10 +16,20 @@ requested = threading.Event()
 warned = threading.Event()
 
 
-def signals() -> list[signal.Signals]:
+def _signals() -> list[signal.Signals]:
     # Under nohup a hang-up is meant to change nothing.
     hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, *hang_up]
+
+
+@contextmanager
+def handled_by(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in _signals()}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 def listen() -> None:
@@ -27,7 +38,7 @@ def listen() -> None:
             warned.set()
         requested.set()
 
-    for number in signals():
+    for number in _signals():
         signal.signal(number, handle)
 
 

@@ -24,10 +24,6 @@ PATIENCE = timedelta(hours=24)
 _LOST_RANK = re.compile(r"Connection (closed|reset)|Timed out waiting|Broken pipe|Read error|remote process exited")
 
 
-class LostRank(UserError):
-    """The effect of another rank's failure, not its cause."""
-
-
 @dataclass(frozen=True)
 class World:
     rank: int = 0
@@ -136,7 +132,7 @@ def joined(meeting_folder: Path, wanted_device: str = "auto", timeout_minutes: f
         dist.destroy_process_group()
     except RuntimeError as error:
         if _LOST_RANK.search(str(error)):
-            raise LostRank(f"Rank {rank} lost contact with another rank, which has died or hangs.") from error
+            raise UserError(f"Rank {rank} lost contact with another rank, which has died or hangs.") from error
         raise
     finally:
         _current = ALONE

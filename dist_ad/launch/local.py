@@ -48,17 +48,15 @@ def _run_ranks(plan: Plan, code: Path, records: Records) -> int:
         for worker in workers:
             worker.send_signal(signal.SIGKILL if impatient else signal.SIGTERM)
 
-    previous = {number: signal.signal(number, forward) for number in stop.signals()}
     failed_at, first_failure = None, (0, 0)
-    while None in (codes := [worker.poll() for worker in workers]) or (any(codes) and not failed_at):
-        if not failed_at and any(codes):
-            failed_at, first_failure = time.monotonic(), min((c, rank) for rank, c in enumerate(codes) if c)
-        if failed_at and time.monotonic() - failed_at > (SAVING_SECONDS if asked_at else GRACE_SECONDS):
-            for worker in workers:
-                worker.kill()
-        time.sleep(0.05)
-    for number, handler in previous.items():
-        signal.signal(number, handler)
+    with stop.handled_by(forward):
+        while None in (codes := [worker.poll() for worker in workers]) or (any(codes) and not failed_at):
+            if not failed_at and any(codes):
+                failed_at, first_failure = time.monotonic(), min((c, rank) for rank, c in enumerate(codes) if c)
+            if failed_at and time.monotonic() - failed_at > (SAVING_SECONDS if asked_at else GRACE_SECONDS):
+                for worker in workers:
+                    worker.kill()
+            time.sleep(0.05)
 
     status, rank = first_failure
     if status and asked_at:

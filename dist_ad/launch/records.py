@@ -18,6 +18,10 @@ from dist_ad.launch import queue
 LOCK_PATIENCE_SECONDS = 2
 
 
+def slurm_logs(root: Path) -> Path:
+    return root / "logs" / "slurm"
+
+
 class Records:
     def __init__(self, root: Path) -> None:
         self.root, self.folder = root, root / "status"

@@ -21,16 +21,12 @@ from dist_ad.distributed import stop
 from dist_ad.errors import UserError
 from dist_ad.launch import queue, sbatch
 from dist_ad.launch.plan import Plan, Unit
-from dist_ad.launch.records import Records
+from dist_ad.launch.records import Records, slurm_logs
 from dist_ad.launch.worker import work
 
 log = logging.getLogger(__name__)
 
 REACHING_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-
-
-def log_folder(root: Path) -> Path:
-    return root / "logs" / "slurm"
 
 
 @dataclass
@@ -93,7 +89,7 @@ def _dependency(units: list[Unit], jobs: dict[str, str]) -> str | None:
 def _executor(plan: Plan, units: list[Unit], code: Path, tag: str, jobs: dict[str, str]) -> sbatch.Executor:
     variants = [run.settings for unit in units for run in unit.runs]
     chosen = sbatch.parameters(variants, units[0].stage, plan.root, code, tag, _dependency(units, jobs))
-    return sbatch.Executor(log_folder(plan.root), chosen)
+    return sbatch.Executor(slurm_logs(plan.root), chosen)
 
 
 def scripts(plan: Plan) -> dict[str, str]:
@@ -116,15 +112,26 @@ def _submitting() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _cancelled_on_failure(records: Records) -> Iterator[None]:
+    # A dropped connection must not leave jobs held for ever.
+    with stop.handled_by(signal.default_int_handler):
+        try:
+            yield
+        except BaseException:
+            with suppress(UserError):
+                if live := records.live_jobs():
+                    queue.command("scancel", *live)
+            raise
+
+
 def submit(plan: Plan, code: Path, records: Records) -> None:
     """All stages are queued, or none: the first are held until SLURM has accepted the last."""
     tag = f"dist_ad-{uuid.uuid4().hex[:12]}"
     jobs: dict[str, str] = {}
     held = []
     records.save_jobs(tag, jobs)
-    # A dropped connection must not leave jobs held for ever.
-    handlers = {number: signal.signal(number, signal.default_int_handler) for number in stop.signals()}
-    try:
+    with _cancelled_on_failure(records):
         for name, units in plan.to_do().items():
             executor = _executor(plan, units, code, tag, jobs)
             hold = executor.parameters["dependency"] is None
@@ -141,11 +148,3 @@ def submit(plan: Plan, code: Path, records: Records) -> None:
             records.save_jobs(tag, jobs)
         if held:
             queue.insist("scontrol", "release", ",".join(held))
-    except BaseException:
-        with suppress(UserError):
-            if live := records.live_jobs():
-                queue.command("scancel", *live)
-        raise
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)

@@ -9,7 +9,7 @@ from dist_ad.errors import UserError
 from dist_ad.files import read_json
 from dist_ad.launch import queue
 from dist_ad.launch.plan import Plan, Unit, run_folder
-from dist_ad.launch.records import Records
+from dist_ad.launch.records import Records, slurm_logs
 
 CANCEL_PATIENCE_SECONDS = 90
 CAUSES = {
@@ -33,7 +33,7 @@ class Row:
 
 def _end_of_log(root: Path, job: str) -> str:
     """A rank that was killed leaves no word, but srun does."""
-    log = root / "logs" / "slurm" / f"{job}_0_log.out"
+    log = slurm_logs(root) / f"{job}_0_log.out"
     text = log.read_text(errors="replace") if log.is_file() else ""
     # A requeued job adds to its log, and only its last start matters.
     lines = text.rpartition("Starting with JobEnvironment")[2].splitlines()

@@ -31,9 +31,8 @@ KIND = "pet_performer"
 
 
 def build_performer(settings: DetectorSettings) -> Performer:
-    grid = tuple(side // settings.pet_vqgan.stride for side in settings.field_of_view.shape)
     ct_codes = settings.ct_vqgan.codebook.codes if settings.ct_vqgan else 0
-    return Performer(settings.performer, grid, settings.pet_vqgan.codebook.codes, ct_codes)
+    return Performer(settings.performer, settings.token_grid, settings.pet_vqgan.codebook.codes, ct_codes)
 
 
 @dataclass(frozen=True, eq=False)

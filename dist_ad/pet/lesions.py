@@ -20,7 +20,7 @@ COLUMNS = ("lesion", "suv_max", "suv_mean", "suv_peak", "volume_ml", "tlg", "x_m
 Box = tuple[slice, ...]
 
 
-def _widen(box: Box, margins: Sequence[int]) -> Box:
+def widen(box: Box, margins: Sequence[int]) -> Box:
     return tuple(slice(max(0, part.start - by), part.stop + by) for part, by in zip(box, margins, strict=True))
 
 
@@ -32,7 +32,7 @@ def _grow(
     mask = np.zeros(detections.shape, bool)
     reach = np.ceil(growing.reach_mm / suv.grid.spacing_mm - 1e-3).astype(int).tolist()
     for number, tight in enumerate(ndimage.find_objects(detections), 1):
-        box = _widen(tight, reach)
+        box = widen(tight, reach)
         seed = detections[box] == number
         uptake = suv.voxels[box] - healed[box] if growing.basis == "excess" else suv.voxels[box]
         peak = uptake[seed].max()
@@ -82,7 +82,7 @@ def measure(mask: np.ndarray, suv: Volume, score: np.ndarray) -> list[dict[str, 
     lesions, _ = ndimage.label(mask, TOUCHING)
     sphere, rows = _sphere(suv.grid.spacing_mm), []
     for number, tight in enumerate(ndimage.find_objects(lesions), 1):
-        box = _widen(tight, [side // 2 for side in sphere.shape])
+        box = widen(tight, [side // 2 for side in sphere.shape])
         inside, uptake = lesions[box] == number, suv.voxels[box].astype(float)
         sums, weights = (ndimage.correlate(x, sphere, mode="constant")[inside] for x in (uptake, np.ones_like(uptake)))
         volume_ml, mean = inside.sum() * suv.grid.voxel_ml, uptake[inside].mean()

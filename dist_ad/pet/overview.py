@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from scipy import ndimage
 
 from dist_ad.imaging.volume import Volume
+from dist_ad.pet.lesions import widen
 from dist_ad.pet.scan import BODY_SUV, Scan
 
 DISPLAY_SUV = 8
@@ -27,9 +28,7 @@ def _outline(axes: Axes, plane: np.ndarray, colour: str) -> None:
 
 def overview_png(scan: Scan, volumes: Mapping[str, Volume], threshold: float) -> bytes:
     shown = Volume((scan.suv.voxels > BODY_SUV) | volumes["mask"].voxels, scan.suv.affine).as_ras().voxels
-    box = tuple(
-        slice(max(0, part.start - 3), part.stop + 3) for part in ndimage.find_objects(shown.astype(np.uint8))[0]
-    )
+    box = widen(ndimage.find_objects(shown.astype(np.uint8))[0], (3, 3, 3))
 
     def upright(voxels: np.ndarray) -> np.ndarray:
         return Volume(voxels, scan.suv.affine).as_ras().voxels[box]

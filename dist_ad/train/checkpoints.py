@@ -13,7 +13,7 @@ from safetensors.torch import load
 from dist_ad.config.common import Checkpoints
 from dist_ad.distributed.world import World
 from dist_ad.errors import UserError
-from dist_ad.files import check_format, digest_path, read_json, remove, remove_drafts, replacing, write_json
+from dist_ad.files import check_format, digest_path, discard, read_json, remove_drafts, replacing, write_json
 from dist_ad.models.folder import save_weights
 from dist_ad.train.engine import State
 
@@ -95,9 +95,8 @@ class CheckpointWriter:
             write_json(draft / RECORD, record)
         # Any later one is damaged, or training would have resumed from it: it must not count as kept.
         for old in [path for path in _saved(self.folder) if path <= target][self.settings.keep :]:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
             with suppress(OSError):  # Another process may be reading it.
-                remove(old.rename(old.with_name(f".draft-00000000-{old.name}")))
+                discard(old)
 
 
 def non_finite(what: str, step: int, folder: Path) -> UserError:
