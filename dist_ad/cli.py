@@ -1,9 +1,10 @@
 """The `dist-ad` command. Each subcommand imports what it needs when it runs, so that start-up stays quick."""
 
+import pkgutil
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,13 +20,29 @@ app = typer.Typer(
 )
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
-Source = Annotated[Path, typer.Argument(metavar="SRC", help="A folder of NIfTI or DICOM studies, or a store.")]
+Source = Annotated[Path, typer.Argument(metavar="SRC", help="A folder of scans, a manifest or a store.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Detections = Annotated[Path, typer.Argument(metavar="OUT", help="The folder that 'detect' wrote.")]
 
 
 class Modality(StrEnum):
     pet = "pet"
+    oct = "oct"
+
+
+DEMOS = {Modality.pet: ("pet_performer", "runs/demo"), Modality.oct: ("oct_vqgan", "runs/demo-oct")}
+
+
+def _part(job_or_modality: str, name: str) -> Any:
+    """Both modalities' packages offer each command's parts under the same names."""
+    return pkgutil.resolve_name(f"dist_ad.{job_or_modality.partition('_')[0]}.{name}")
+
+
+def _results(folder: Path) -> tuple[str, Any]:
+    from dist_ad.data.results import ResultsFolder
+
+    kind = ResultsFolder(folder).recipe["model"]["kind"]
+    return kind, _part(kind, "results:Results")(folder)
 
 
 @app.command()
@@ -45,11 +62,14 @@ def launch(
 
 @app.command()
 def demo(
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[pet] [KEY=VALUE]...")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[pet|oct] [KEY=VALUE]...")] = None,
 ) -> None:
-    """Run the PET job on built-in phantoms, in minutes and with no download."""
-    overrides = [argument for argument in arguments or [] if argument != Modality.pet]
-    launch("pet_performer", ["size=demo", "data.source=phantoms", "cluster=local", "run_dir=runs/demo", *overrides])
+    """Run the PET or the OCT job on built-in phantoms, in minutes and with no download."""
+    modality, overrides = Modality.pet, arguments or []
+    if overrides and overrides[0].lower() in DEMOS:
+        modality, overrides = Modality(overrides[0].lower()), overrides[1:]
+    job, run = DEMOS[modality]
+    launch(job, ["size=demo", "data.source=phantoms", "cluster=local", f"run_dir={run}", *overrides])
 
 
 @app.command()
@@ -72,7 +92,9 @@ def cancel(run: Run) -> None:
 def aggregate(
     run: Run,
     model: Annotated[Path, typer.Argument(help="The model folder to write.")],
-    average: Annotated[int, typer.Option(min=1, metavar="K", help="Average the Performer's last K checkpoints.")] = 1,
+    average: Annotated[
+        int, typer.Option(min=1, metavar="K", help="Average the last network's last K checkpoints.")
+    ] = 1,
 ) -> None:
     """Make a model from a run's checkpoints. New weights get a new threshold from the validation scans."""
     from dist_ad.launch.aggregate import aggregate
@@ -85,15 +107,13 @@ def aggregate(
 def shard(
     modality: Modality,
     source: Source,
-    store: Annotated[Path, typer.Argument(help="The Zarr store to make, or to add to.")],
+    store: Annotated[Path, typer.Argument(help="The store to make, or to add to.")],
     workers: Annotated[int | None, typer.Option(min=1, help="Scans to convert at once.")] = None,
 ) -> None:
     """Convert scans into a store."""
-    from dist_ad.pet.store import find_studies, shard
-
-    studies = find_studies(source)
-    raise_for_failed_cases(shard(studies, store, workers))
-    print(f"{len(studies)} case(s) are in {store}")
+    cases = _part(modality, "store:find_cases")(source)
+    raise_for_failed_cases(_part(modality, "store:shard")(cases, store, workers))
+    print(f"{len(cases)} case(s) are in {store}")
 
 
 @app.command()
@@ -103,38 +123,55 @@ def detect(
     out: Annotated[Path, typer.Argument(help="The folder for the results.")],
     overrides: Overrides = None,
 ) -> None:
-    """Write each scan's anomaly map, mask and lesion table, and scores.csv.
+    """Write each scan's anomaly map and mask, and scores.csv.
 
     Under srun, torchrun or mpirun, the ranks divide the work.
     """
-    from dist_ad.pet.store import find_studies
+    from dist_ad.config.load import runtime_of
+    from dist_ad.models.description import read_kind
 
-    studies = find_studies(source)
+    kind = read_kind(model)
+    cases = _part(kind, "store:find_cases")(source)
 
     from dist_ad.distributed.world import joined
-    from dist_ad.pet.detect import detect
 
-    device = "cpu" if "runtime.device=cpu" in (overrides or []) else "auto"
-    with joined(out, device) as world:
+    with joined(out, runtime_of(overrides or []).device) as world:
         start_logging(quiet=not world.is_main)
-        detect(model, studies, out, overrides or [])
+        _part(kind, "detect:detect")(model, cases, out, overrides or [])
         if world.is_main:
             print(f"Scores: {out / 'scores.csv'}")
 
 
 @app.command()
-def evaluate(out: Detections, source: Source) -> None:
-    """Compare the results in OUT with the masks in SRC, and write OUT/metrics.json."""
-    from dist_ad.files import write_json
-    from dist_ad.pet.evaluate import evaluate, summary
-    from dist_ad.pet.results import Results
-    from dist_ad.pet.store import find_studies
+def calibrate(
+    model: Annotated[Path, typer.Argument(help="An OCT model.")],
+    source: Source,
+    new_model: Annotated[Path, typer.Argument(help="The model folder to write.")],
+    overrides: Overrides = None,
+) -> None:
+    """Set an OCT model's thresholds anew on another site's scans, without training. Normal scans are enough."""
+    from dist_ad.models.description import read_kind
 
-    metrics = evaluate(Results(out), find_studies(source))
-    if not summary(metrics):
-        raise UserError(f"No scan in {source} has a mask (SEG.nii.gz), so there is nothing to compare with.")
+    if not read_kind(model).startswith(Modality.oct):
+        raise UserError(f"{model} is a PET model. Give 'dist-ad detect' a threshold=, or fine-tune with init_from=.")
+    from dist_ad.oct.recalibrate import recalibrate
+
+    recalibrate(model, source, new_model, overrides or [])
+    print(f"Model: {new_model}")
+
+
+@app.command()
+def evaluate(out: Detections, source: Source) -> None:
+    """Compare the results in OUT with the labels and masks in SRC, and write OUT/metrics.json."""
+    from dist_ad.evaluation.metrics import summary
+    from dist_ad.files import write_json
+
+    kind, results = _results(out)
+    metrics = _part(kind, "evaluate:evaluate")(results, _part(kind, "store:find_cases")(source))
+    if not (figures := summary(metrics, _part(kind, "evaluate:TITLES"))):
+        raise UserError(f"No scan in {source} has a mask or a class, so there is nothing to compare with.")
     write_json(out / "metrics.json", {"data": str(source.absolute())} | metrics)
-    for title, value in summary(metrics).items():
+    for title, value in figures.items():
         print(f"{value}  {title}")
 
 
@@ -142,12 +179,10 @@ def evaluate(out: Detections, source: Source) -> None:
 def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wrote, or a run folder.")]) -> None:
     """Write OUT/report.html, with the figures of 'evaluate' if it has been run."""
     from dist_ad.files import read_json
-    from dist_ad.pet.report import write_report
-    from dist_ad.pet.results import Results
 
-    results = Results(out / "detections" if (out / "plan.json").is_file() else out)
+    kind, results = _results(out / "detections" if (out / "plan.json").is_file() else out)
     metrics = read_json(out / "metrics.json") if (out / "metrics.json").is_file() else {}
-    write_report(out / "report.html", results, metrics)
+    _part(kind, "report:write_report")(out / "report.html", results, metrics)
     print(f"Report: {out / 'report.html'}")
 
 

@@ -28,6 +28,25 @@ def raise_for_failed_cases(failures: Mapping[str, str]) -> None:
         raise UserError(f"{len(failures)} case(s) failed; the others are finished.\n{list_cases(failures)}")
 
 
+def refuse_or_skip(causes: Mapping[str, str], total: int, may_skip: bool) -> None:
+    if causes and (not may_skip or len(causes) == total):
+        advice = "Mend or remove them, or set data.skip_bad_cases=true, and run again."
+        raise UserError(f"{len(causes)} of {total} case(s) cannot be used.\n{list_cases(causes)}\n{advice}")
+    for name, cause in causes.items():
+        log.warning(f"{name} is skipped: {cause}")
+
+
+@contextmanager
+def reading(path: object, kind: str) -> Iterator[None]:
+    """A damaged file can raise nearly anything inside a parser."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"{path} is not a whole {kind}: {str(error).strip()[:300]}") from error
+
+
 def explain(error: UserError | OSError) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"the disk or quota is full ({error}). Finished work is intact: free some space and run again."

@@ -1,20 +1,24 @@
 """Files that appear whole or not at all, and digests that identify them."""
 
 import csv
-import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dist_ad.errors import UserError
 
+if TYPE_CHECKING:
+    import numpy as np
+
 DIGEST_LENGTH = 16
+MAX_NAME_BYTES = 150
 
 
 def _tree(path: Path) -> list[Path]:
@@ -67,10 +71,12 @@ def replacing(target: Path) -> Iterator[Path]:
     remove(displaced)
 
 
-def remove_drafts(folder: Path, name: str | None = None) -> None:
-    """Delete what killed writers left behind. The caller must be the only writer of these names."""
-    for draft in folder.glob(f".draft-????????-{glob.escape(name) if name else '*'}"):
-        remove(draft)
+def remove_drafts(folder: Path, *names: str) -> None:
+    """Delete what killed writers left behind, of these names or of all. The caller must be their only writer."""
+    wanted = set(names)
+    for draft in folder.glob(".draft-????????-*"):
+        if not names or draft.name.split("-", 2)[2] in wanted:
+            remove(draft)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -108,6 +114,16 @@ def check_format(what: str, found: object, supported: int) -> None:
 def digest(value: Any) -> str:
     """Identify any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def safe_name(parts: Sequence[str]) -> str:
+    """A case's name, which can serve as the name of a folder."""
+    name = re.sub(r"[^\w.-]+", "_", "_".join(parts)).strip("._-") or "case"
+    return name if len(name.encode()) <= MAX_NAME_BYTES else f"{name[: MAX_NAME_BYTES // 5]}-{digest(parts)}"
+
+
+def array_digest(values: "np.ndarray") -> str:
+    return digest([values.shape, hashlib.sha256(values.tobytes()).hexdigest()])
 
 
 def seed_from(*parts: int | str) -> int:

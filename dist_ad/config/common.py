@@ -2,10 +2,31 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from dist_ad.config.cluster import Site
-from dist_ad.config.section import AbsolutePath, Section
+from dist_ad.config.cluster import Resources, Site
+from dist_ad.config.section import AbsolutePath, Section, absolute
+
+PHANTOMS = "phantoms"
+
+
+class Data(Section):
+    source: Annotated[str, Field(min_length=1), AfterValidator(lambda s: s if s == PHANTOMS else absolute(s))]
+    #: Shares of the patients, where the source has no split folders.
+    val_share: float = Field(0.13, gt=0, lt=0.5)
+    test_share: float = Field(0.12, ge=0, lt=0.5)
+    #: Carry on without the cases that cannot be read.
+    skip_bad_cases: bool = False
+
+    @property
+    def origin(self) -> str:
+        return "synthetic phantoms" if self.source == PHANTOMS else self.source
+
+
+class Lpips(Section):
+    network: Literal["alex", "vgg"] = "alex"
+    #: A local file of that network's ImageNet weights, in place of the download.
+    weights: AbsolutePath | None = None
 
 
 class Runtime(Section):
@@ -15,6 +36,9 @@ class Runtime(Section):
     #: auto compiles on a GPU alone.
     compile: bool | Literal["auto"] = "auto"
     activation_checkpointing: bool = False
+
+    def as_overrides(self) -> list[str]:
+        return [f"runtime.{key}={value}" for key, value in self]
 
 
 class Training(Section):
@@ -50,8 +74,20 @@ class Logging(Section):
     validation_samples: PositiveInt = 4
 
 
+class StageResources(Section):
+    all: Resources = Resources(cpus_per_rank=8, memory_gb_per_rank=32, minutes=720)
+    phantoms: Resources = Resources()
+    shard: Resources = Resources()
+    resample: Resources = Resources()
+    calibrate: Resources = Resources()
+    detect: Resources = Resources()
+    evaluate: Resources = Resources()
+    report: Resources = Resources()
+
+
 class JobSettings(Section):
     job: str
+    data: Data
     size: Literal["demo", "small", "paper"] = "paper"
     method: Literal["default", "paper"] = "default"
     run_dir: AbsolutePath
@@ -68,3 +104,12 @@ class JobSettings(Section):
     runtime: Runtime = Runtime()
     checkpoints: Checkpoints = Checkpoints()
     logging: Logging = Logging()
+    resources: StageResources = StageResources()
+
+    @property
+    def detector(self) -> Section:
+        """All that a trained model needs to score a scan. It is saved in the model folder."""
+        raise NotImplementedError
+
+    def trained_on(self, scans: int) -> str:
+        return f"{scans} scans from {self.data.origin}, at size={self.size} and method={self.method}"

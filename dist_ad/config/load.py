@@ -12,14 +12,23 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from dist_ad.config import sweep
+from dist_ad.config.common import JobSettings, Runtime
+from dist_ad.config.oct import FeaturesJob, VqganJob
 from dist_ad.config.pet import PetJob
 from dist_ad.errors import UserError
 
 M = TypeVar("M", bound=BaseModel)
 Flat = dict[str, Any]
 
+#: Each has its presets in the folder of its name under `configs`.
+JOBS: dict[str, type[JobSettings]] = {"pet_performer": PetJob, "oct_vqgan": VqganJob, "oct_features": FeaturesJob}
 MAX_FILE_BYTES = 1 << 20
 PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def modality_of(job: str) -> str:
+    """Also the name of the package that holds the job."""
+    return job.partition("_")[0]
 
 
 def bundled(name: str) -> Path:
@@ -56,7 +65,7 @@ def _leaves(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, An
 
 def _check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
     known = [key for key, _ in _leaves(schema)]
-    for key in (name.removeprefix(sweep.PREFIX) if schema is PetJob else name for name in layer):
+    for key in (name.removeprefix(sweep.PREFIX) if issubclass(schema, JobSettings) else name for name in layer):
         if key in known:
             continue
         if inside := [name for name in known if name.startswith(f"{key}.")]:
@@ -123,6 +132,12 @@ def build(schema: type[M], flat: Flat) -> M:
         raise UserError("\n".join(problems)) from error
 
 
+def runtime_of(overrides: Sequence[str]) -> Runtime:
+    """The `runtime.*` among a command's options."""
+    own = [override.removeprefix("runtime.") for override in overrides if override.startswith("runtime.")]
+    return build(Runtime, parse_overrides(Runtime, own))
+
+
 def find_job(job: str) -> Path:
     for path in (Path(job), bundled("jobs") / f"{job}.yaml"):
         if path.is_file():
@@ -131,41 +146,46 @@ def find_job(job: str) -> Path:
     raise UserError(f"There is no job file {job}. Give a YAML file, or one of: {names}.")
 
 
-def _site_profile(cluster: str) -> Flat:
+def _site_profile(schema: type[JobSettings], cluster: str) -> Flat:
     if cluster in ("auto", "local", "slurm"):
         return {}
     folders = Path("configs/sites"), bundled("configs") / "sites"
     for path in (Path(cluster), *(folder / f"{cluster}.yaml" for folder in folders)):
         if path.is_file():
-            return _check_keys(PetJob, read_yaml(path), str(path))
+            # One profile serves every job, so it may name the stages of others.
+            foreign = {key for other in JOBS.values() for key, _ in _leaves(other)} - dict(_leaves(schema)).keys()
+            return _check_keys(schema, {k: v for k, v in read_yaml(path).items() if k not in foreign}, str(path))
     profiles = ", ".join(sorted({path.stem for folder in folders for path in folder.glob("*.yaml")}))
     raise UserError(f"cluster: '{cluster}' is not auto, local, slurm, a file, or a site profile ({profiles}).")
 
 
-def _with_presets(chosen: Flat) -> PetJob:
+def _with_presets(schema: type[JobSettings], chosen: Flat) -> JobSettings:
     presets: Flat = {}
     for axis in ("size", "method"):
-        preset = bundled("configs") / "pet" / axis / f"{chosen.get(axis)}.yaml".lower()
+        preset = bundled("configs") / chosen["job"] / axis / f"{chosen.get(axis)}.yaml".lower()
         if preset.is_file():
             presets |= read_yaml(preset)
     # Steps outrank epochs, so a preset's steps must make way for a user's epochs.
     presets |= {key.removesuffix("epochs") + "steps": None for key in chosen if key.endswith("training.epochs")}
-    return build(PetJob, presets | _site_profile(str(chosen.get("cluster", "auto"))) | chosen)
+    return build(schema, presets | _site_profile(schema, str(chosen.get("cluster", "auto"))) | chosen)
 
 
-def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, PetJob]:
+def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The settings of each variant of a sweep, by label. A plain job has one, labelled ""."""
-    path, given = find_job(job), parse_overrides(PetJob, overrides)
-    written = _check_keys(PetJob, read_yaml(path), str(path))
+    written = read_yaml(path := find_job(job))
+    if (schema := JOBS.get(str(written.get("job")))) is None:
+        raise UserError(f"{path} must name its job: add 'job: pet_performer', or {' or '.join(list(JOBS)[1:])}.")
+    _check_keys(schema, written, str(path))
+    given = parse_overrides(schema, overrides)
+    if given.get("job", written["job"]) != written["job"]:
+        raise UserError(f"job: {path} is a {written['job']} job. To run another, give its file.")
     # One value on the command line takes a key out of the file's sweep.
     chosen = {key: value for key, value in written.items() if key.removeprefix(sweep.PREFIX) not in given} | given
-    if chosen.get("job") != "pet_performer":
-        raise UserError(f"{path} must name its job: add 'job: pet_performer'.")
     axes = {key.removeprefix(sweep.PREFIX): chosen.pop(key) for key in list(chosen) if key.startswith(sweep.PREFIX)}
-    return {label: _with_presets(chosen | values) for label, values in sweep.variants(axes).items()}
+    return {label: _with_presets(schema, chosen | values) for label, values in sweep.variants(axes).items()}
 
 
-def load_job(job: str, overrides: Sequence[str] = ()) -> PetJob:
+def load_job(job: str, overrides: Sequence[str] = ()) -> Any:
     variants = load_variants(job, overrides)
     if "" not in variants:
         raise UserError("A sweep can be launched, but cannot be used here.")

@@ -1,6 +1,6 @@
-"""The shapes of the networks. The defaults are the PET paper's."""
+"""The shapes of the networks. The defaults are the papers'."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -27,6 +27,20 @@ class VqganNetwork(Section):
     @property
     def stride(self) -> int:
         return 2 ** len(self.widths)
+
+
+class Vqgan2dNetwork(Section):
+    #: One for each resolution, from the finest. The coarsest has attention.
+    widths: tuple[Annotated[int, Field(ge=4, multiple_of=4)], ...] = Field(
+        (128, 128, 256, 256, 512), min_length=2, max_length=7
+    )
+    residual_blocks: PositiveInt = 2
+    codes: int = Field(256, ge=2, le=32767)
+    dimension: PositiveInt = 256
+
+    @property
+    def stride(self) -> int:
+        return 2 ** (len(self.widths) - 1)
 
 
 class DiscriminatorNetwork(Section):

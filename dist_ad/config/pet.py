@@ -1,24 +1,15 @@
-"""Settings of the PET/CT job. The defaults are `size=paper`; configs/pet holds the other presets."""
+"""Settings of the PET/CT job. The defaults are `size=paper`; configs/pet_performer holds the other presets."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from dist_ad.config.cluster import Resources
-from dist_ad.config.common import JobSettings, Runtime, Training
+from dist_ad.config.common import Data, JobSettings, Lpips, Runtime, StageResources, Training
 from dist_ad.config.networks import DiscriminatorNetwork, PerformerNetwork, VqganNetwork
-from dist_ad.config.section import AbsolutePath, Section, Share, absolute
+from dist_ad.config.section import Section, Share
 
-PHANTOMS = "phantoms"
 MAX_FIELD_OF_VIEW_VOXELS = 512**3
 
 Shape = tuple[PositiveInt, PositiveInt, PositiveInt]
@@ -32,15 +23,9 @@ class Phantoms(Section):
     spacing_mm: float = Field(10, ge=2, le=40)
 
 
-class Data(Section):
-    source: Annotated[str, Field(min_length=1), AfterValidator(lambda s: s if s == PHANTOMS else absolute(s))]
+class PetData(Data):
     #: Train only on scans that are known to be free of lesions.
     normal_only: bool = False
-    #: Shares of the patients, where the source has no split folders.
-    val_share: float = Field(0.13, gt=0, lt=0.5)
-    test_share: float = Field(0.12, ge=0, lt=0.5)
-    #: Carry on without the cases that cannot be read.
-    skip_bad_cases: bool = False
     phantoms: Phantoms = Phantoms()
 
 
@@ -78,10 +63,7 @@ class Augmentation(Section):
     blur_voxels: NonNegativeFloat = 0.5
 
 
-class Lpips(Section):
-    network: Literal["alex", "vgg"] = "alex"
-    #: A local file of that network's ImageNet weights, in place of the download.
-    weights: AbsolutePath | None = None
+class SliceLpips(Lpips):
     slice_share: float = Field(0.5, gt=0, le=1)
 
 
@@ -146,8 +128,6 @@ class Calibration(Section):
 
 
 class DetectorSettings(Section):
-    """All that a trained model needs to score a scan. It is saved in the model folder."""
-
     field_of_view: FieldOfView
     intensity: Intensity
     pet_vqgan: VqganNetwork
@@ -170,28 +150,20 @@ class DetectOptions(Section):
     runtime: Runtime = Runtime()
 
 
-class StageResources(Section):
-    all: Resources = Resources(cpus_per_rank=8, memory_gb_per_rank=32, minutes=720)
-    phantoms: Resources = Resources()
-    shard: Resources = Resources()
-    resample: Resources = Resources()
+class PetResources(StageResources):
     pet_vqgan: Resources = Resources()
     ct_vqgan: Resources = Resources()
     tokenise: Resources = Resources()
     performer: Resources = Resources()
     sample: Resources = Resources()
-    calibrate: Resources = Resources()
-    detect: Resources = Resources()
-    evaluate: Resources = Resources()
-    report: Resources = Resources()
 
 
 class PetJob(JobSettings):
-    data: Data
+    data: PetData
     field_of_view: FieldOfView = FieldOfView()
     intensity: Intensity = Intensity()
     augmentation: Augmentation = Augmentation()
-    lpips: Lpips = Lpips()
+    lpips: SliceLpips = SliceLpips()
     pet_vqgan: Vqgan = Vqgan()
     ct_vqgan: Vqgan = Vqgan()
     performer: Performer = Performer()
@@ -199,7 +171,7 @@ class PetJob(JobSettings):
     score: Score = Score()
     growing: Growing = Growing()
     calibration: Calibration = Calibration()
-    resources: StageResources = StageResources()
+    resources: PetResources = PetResources()
 
     @property
     def vqgans(self) -> dict[str, Vqgan]:

@@ -1,16 +1,21 @@
 """Training, validation and test sets that share no patient."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from dist_ad.errors import UserError
-from dist_ad.files import digest
+from dist_ad.files import digest, replacing, write_csv
 
 log = logging.getLogger(__name__)
 
+MOST_NAMED = 20
 SPLITS = ("train", "val", "test")
+SPLIT_WORDS = {split: split for split in SPLITS} | {"training": "train", "testing": "test"}
+SPLIT_WORDS |= dict.fromkeys(("valid", "validation"), "val")
 Label = Literal["normal", "lesions", "unknown"]
 
 
@@ -32,7 +37,8 @@ def _carve(pool: list[Case], shares: dict[str, float]) -> dict[str, list[Case]]:
     if sum(counts.values()) >= len(patients):
         raise UserError(
             f"{len(patients)} patient(s) are too few to divide among train, {', '.join(counts)}. "
-            "For NIfTI, each folder directly inside the source, or inside a split's folder, is one patient."
+            "Each folder directly inside the source, or inside a split's folder, is one patient, unless a manifest "
+            "or the files' headers say otherwise."
         )
     destination = dict(zip(patients, [split for split, n in counts.items() for _ in range(n)], strict=False))
     return {split: [c for c in pool if destination.get(c.patient, "train") == split] for split in ("train", *counts)}
@@ -44,7 +50,7 @@ def assign_splits(cases: Sequence[Case], val_share: float, test_share: float) ->
     if len(loose) == len(cases):
         splits |= _carve(loose, {"val": val_share, "test": test_share})
     elif loose:
-        raise UserError(f"{loose[0].name} lies outside the train, val and test folders. Move it into one.")
+        raise UserError(f"{loose[0].name} lies outside the train, val and test folders, or its row has no split.")
     elif not splits["train"]:
         raise UserError(f"All scans lie in folders named val or test (as {cases[0].name} does), and none in train.")
     elif not splits["val"]:
@@ -61,11 +67,28 @@ def assign_splits(cases: Sequence[Case], val_share: float, test_share: float) ->
 
 def _without_held_out(cases: list[Case], held_out: list[Case], use: str = "training") -> list[Case]:
     patients, images = {case.patient for case in held_out}, {case.image_digest for case in held_out}
-    kept = []
+    kept, dropped = [], {}
     for case in cases:
         if case.patient in patients or case.image_digest in images:
-            shared = "patient" if case.patient in patients else "image"
-            log.warning(f"{case.name} is dropped from {use}: its {shared} is in another split too.")
+            dropped[case.name] = "patient" if case.patient in patients else "image"
         else:
             kept.append(case)
+    for name, shared in list(dropped.items())[:MOST_NAMED]:
+        log.warning(f"{name} is dropped from {use}: its {shared} is in another split too.")
+    if len(dropped) > MOST_NAMED:
+        log.warning(f"So are {len(dropped) - MOST_NAMED} more. The shard stage's dropped.csv names them all.")
     return kept
+
+
+def write_listings(folder: Path, every: Sequence[Case], splits: dict[str, list[Case]], store: Path) -> dict[str, str]:
+    """Report the splits, and link the store. Returns the split that stands for each: val stands for an empty test."""
+    for split, members in splits.items():
+        log.info(f"shard: {split} has {len(members)} scan(s) of {len({case.patient for case in members})} patient(s)")
+    if not splits["test"]:
+        log.warning("There are no test scans, so the report will show the validation scans, which is optimistic.")
+    used = {case.name for members in splits.values() for case in members}
+    unused = ({"case": case.name, "split": case.split, "label": case.label} for case in every if case.name not in used)
+    write_csv(folder / "dropped.csv", ("case", "split", "label"), unused)
+    with replacing(folder / "store") as link:
+        link.symlink_to(os.path.relpath(store, folder) if store.parent == folder.parent else store)
+    return {split: split if members else "val" for split, members in splits.items()}

@@ -1,4 +1,4 @@
-"""Three ways to choose a threshold from validation scans, by what is known about them."""
+"""Ways to choose a threshold from validation scans, by what is known about them."""
 
 import math
 from collections.abc import Sequence
@@ -21,6 +21,16 @@ def by_specificity(normal_scores: Sequence[float], specificity: float) -> float:
     """The score that a new normal scan stays under with at least this chance, as far as so many scans can tell."""
     rank = min(math.ceil(specificity * (len(normal_scores) + 1) - 1e-9), len(normal_scores))
     return float(sorted(normal_scores)[rank - 1])
+
+
+def by_youden(normal_scores: Sequence[float], abnormal_scores: Sequence[float]) -> float:
+    """The most sensitivity plus specificity, midway between the two scores on either side of it."""
+    levels = np.unique([*normal_scores, *abnormal_scores])
+    specificity, missed = (
+        np.searchsorted(np.sort(s), levels, "right") / len(s) for s in (normal_scores, abnormal_scores)
+    )
+    best = int((specificity - missed).argmax())
+    return float(levels[best : best + 2].mean())
 
 
 def block_peaks(scores: np.ndarray, region: np.ndarray, block: Sequence[int]) -> np.ndarray:

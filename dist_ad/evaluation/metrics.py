@@ -1,11 +1,54 @@
-"""Measures of a mask or a map against the true mask."""
+"""Measures of scores, masks and maps against the truth."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+
+RESAMPLES = 2000
+
+
+def mean(values: Sequence[float]) -> float | None:
+    return float(np.mean(values)) if values else None
+
+
+def summary(metrics: Mapping[str, Any], titles: Mapping[str, str]) -> dict[str, str]:
+    """The figures that could be measured, as text, by their titles."""
+
+    def text(key: str) -> str:
+        interval = metrics.get(f"{key}_interval")
+        return f"{metrics[key]:.3f}" + (" (95% over patients: {:.3f} to {:.3f})".format(*interval) if interval else "")
+
+    return {title: text(key) for key, title in titles.items() if metrics.get(key) is not None}
 
 
 def dice(mask: np.ndarray, truth: np.ndarray) -> float:
     total = np.count_nonzero(mask) + np.count_nonzero(truth)
     return 2 * int(np.count_nonzero(mask & truth)) / int(total) if total else 1.0
+
+
+def _weighted_auroc(levels: np.ndarray, abnormal: np.ndarray, weights: np.ndarray) -> float:
+    """`levels` number the distinct scores in rising order."""
+    positives, negatives = (np.bincount(levels, weights * chosen) for chosen in (abnormal, ~abnormal))
+    pairs = positives.sum() * negatives.sum()
+    return float((positives * (negatives.cumsum() - negatives / 2)).sum() / pairs) if pairs else np.nan
+
+
+def auroc(scores: Sequence[float], abnormal: Sequence[bool]) -> float | None:
+    """None unless there are both kinds of scan."""
+    if len(set(abnormal)) < 2:
+        return None
+    return _weighted_auroc(np.unique(scores, return_inverse=True)[1], np.array(abnormal), np.ones(len(scores)))
+
+
+def auroc_interval(scores: Sequence[float], abnormal: Sequence[bool], patients: Sequence[str]) -> list[float] | None:
+    """The 95% percentile bootstrap. It resamples patients, since one patient's scans are not independent."""
+    if len(set(abnormal)) < 2:
+        return None
+    levels, (names, owners) = np.unique(scores, return_inverse=True)[1], np.unique(patients, return_inverse=True)
+    rng, labels = np.random.default_rng(0), np.array(abnormal)
+    counts = (np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names)) for _ in range(RESAMPLES))
+    return np.nanquantile([_weighted_auroc(levels, labels, count[owners]) for count in counts], [0.025, 0.975]).tolist()
 
 
 class PooledPrecision:
@@ -27,3 +70,16 @@ class PooledPrecision:
     def value(self) -> float | None:
         hits, flagged = self._true[::-1], self._all[::-1].cumsum()
         return float((hits * (hits.cumsum() / flagged.clip(min=1))).sum() / hits.sum()) if hits.any() else None
+
+    def _lowest_score(self, bin_number: int) -> float:
+        return float(np.array(bin_number << self.DROPPED_BITS, np.int32).view(np.float32))
+
+    def best_dice(self) -> tuple[float, float]:
+        """The highest Dice over all the voxels together, and the threshold that scores must reach to give it."""
+        hits, flagged = self._true[::-1].cumsum(), self._all[::-1].cumsum()
+        values = 2 * hits / (flagged + hits[-1]).clip(min=1)
+        return float(values.max()), self._lowest_score(len(values) - 1 - int(values.argmax()))
+
+    def level_above(self, share: float) -> float:
+        """The lowest threshold that at least this share of the scores lie under."""
+        return self._lowest_score(int(np.searchsorted(self._all.cumsum(), share * self._all.sum())) + 1)

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pydicom
 from pydicom.dataset import Dataset
 from pydicom.misc import is_dicom
 
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, reading
 from dist_ad.imaging.volume import Volume, check_size
 
 log = logging.getLogger(__name__)
@@ -35,14 +34,27 @@ class Series:
     files: list[Path] = field(default_factory=list)
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:  # A damaged file can raise nearly anything inside the parser.
-        raise UserError(f"{path} is not a whole DICOM image: {error}") from error
+def read_header(path: Path, tags: Sequence[str]) -> Dataset | None:
+    """None for a file that is not DICOM, and is not named as if it were."""
+    if is_dicom(path):
+        return pydicom.dcmread(path, stop_before_pixels=True, specific_tags=list(tags))
+    if path.suffix.lower() in (".dcm", ".ima"):
+        raise UserError(f"{path} is empty, or is not DICOM")
+    return None
+
+
+def read_dataset(path: Path) -> Dataset:
+    return pydicom.dcmread(path)
+
+
+def frame_headers(dataset: Dataset) -> Iterator[Dataset]:
+    """Each frame's facts under the keywords of a single-frame image, out of a multi-frame file's functional groups."""
+    shared = dataset.get("SharedFunctionalGroupsSequence") or []
+    for own in dataset.get("PerFrameFunctionalGroupsSequence") or [Dataset()]:
+        header = Dataset({tag: dataset[tag] for tag in dataset.keys() if tag.group < 0x5200})  # noqa: SIM118
+        for group in (element for item in (*shared, own) for element in item if element.VR == "SQ" and element.value):
+            header.update(group.value[0])
+        yield header
 
 
 def find_series(files: Iterable[Path]) -> list[Series]:
@@ -51,13 +63,13 @@ def find_series(files: Iterable[Path]) -> list[Series]:
     seen = set()
     for path in files:
         try:
-            with _reading(path):
-                if not is_dicom(path):
-                    if path.suffix.lower() in (".dcm", ".ima"):
-                        raise UserError(f"{path} is empty, or is not DICOM")
-                    continue
-                header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=_SERIES_TAGS)
-                if header.get("Modality") not in ("PT", "CT") or "LOCALIZER" in (header.get("ImageType") or ()):
+            with reading(path, "DICOM image"):
+                header = read_header(path, _SERIES_TAGS)
+                if (
+                    not header
+                    or header.get("Modality") not in ("PT", "CT")
+                    or "LOCALIZER" in (header.get("ImageType") or ())
+                ):
                     continue
                 series, image = header.SeriesInstanceUID, header.get("SOPInstanceUID") or path
         except UserError as error:
@@ -73,7 +85,7 @@ def read_series(files: Sequence[Path]) -> tuple[Volume, list[Dataset]]:
     """The rescaled voxels as (column, row, slice), and each slice's header, ordered by position."""
     slices = []
     for path in files:
-        with _reading(path):
+        with reading(path, "DICOM image"):
             header = pydicom.dcmread(path)
             if int(header.get("NumberOfFrames") or 1) > 1:
                 raise UserError(f"{path} holds many frames. Export the series as one file a slice, or as NIfTI.")

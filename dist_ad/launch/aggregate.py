@@ -1,26 +1,26 @@
 """`dist-ad aggregate`: a model folder from a run's checkpoints, whichever engine wrote them."""
 
 import logging
+import pkgutil
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from torch import nn
+
+from dist_ad.config.load import modality_of
 from dist_ad.distributed.world import joined
 from dist_ad.errors import UserError
 from dist_ad.files import digest_path, replacing
 from dist_ad.launch.plan import PLAN, Plan
 from dist_ad.launch.run_folder import RunFolder
 from dist_ad.launch.worker import run_unit
-from dist_ad.models.description import DESCRIPTION, WEIGHTS
-from dist_ad.models.folder import save_weights
-from dist_ad.pet.detector import Detector
+from dist_ad.models.description import WEIGHTS
+from dist_ad.models.folder import check_is_free, save_weights
 from dist_ad.train.averaging import average_checkpoints, weights_digest
 from dist_ad.train.engine import State
 
 log = logging.getLogger(__name__)
-
-#: The VQ-GANs are never averaged: their encoders and codebooks define the tokens that the Performer learned.
-AVERAGED = "performer"
 
 
 def _open(folder: Path) -> RunFolder:
@@ -31,56 +31,61 @@ def _open(folder: Path) -> RunFolder:
     return runs[label]
 
 
-def _from_checkpoints(run: RunFolder, count: int) -> Detector:
-    detector = Detector(run.settings.detector)
-    for name, network in detector.named_children():
+def _from_checkpoints(run: RunFolder, detector: nn.Module, count: int) -> dict[str, nn.Module]:
+    """The trained networks, by stage. Only the last is averaged: it has learned the exact outputs of the others."""
+    networks = {name: getattr(detector, name) for name, stage in run.stages.items() if stage.batch_size}
+    for name, network in networks.items():
         if run.folder(run.stages[name]) is None:
             raise UserError(f"{name} has not started, so there is no model yet. See 'dist-ad status'.")
-        steps = average_checkpoints(
-            network, run.context(run.stages[name]).checkpoints, count if name == AVERAGED else 1
-        )
+        checkpoints = run.context(run.stages[name]).checkpoints
+        steps = average_checkpoints(network, checkpoints, count if name == list(networks)[-1] else 1)
         log.info(f"{name}: from step {', '.join(map(str, steps))}")
-    return detector
+    return networks
 
 
-def _with_weights(run: RunFolder, weights: State, write: bool) -> Plan:
+def _with_weights(run: RunFolder, averaged: str, weights: State, write: bool) -> Plan:
     """The run's stages up to calibration, with `weights` as the finished output of the averaged stage.
 
     Stages are known by the content of their inputs, so calibration is repeated only if these weights are new.
     """
     stages = []
     for stage in run.stages.values():
-        if stage.name == AVERAGED:
+        if stage.name == averaged:
             stage = replace(stage, settings={"aggregated": weights_digest(weights)})
         stages.append(replace(stage, publishes=()))
         if stage.name == "calibrate":
             break
     plan = Plan(run.shared, {"": (run.settings, stages)})
     derived = plan.runs[""]
-    if write and not derived.is_done(stage := derived.stages[AVERAGED]):
+    if write and not derived.is_done(stage := derived.stages[averaged]):
         save_weights(derived.context(stage).out / WEIGHTS, weights)
         derived.finish(stage, seconds=0)
     return plan
 
 
+def _digest(network: nn.Module) -> str:
+    return weights_digest(network.state_dict())
+
+
 def aggregate(folder: Path, model: Path, average: int) -> None:
     run = _open(folder.absolute())
-    if model.exists() and (not model.is_dir() or any(model.iterdir())):
-        what = "already holds a model" if (model / DESCRIPTION).exists() else "is not empty"
-        raise UserError(f"{model} {what}. Give a new folder.")
-    detector = _from_checkpoints(run, average)
+    check_is_free(model)
+    kind = pkgutil.resolve_name(f"dist_ad.{modality_of(run.settings.job)}.detector:detector_class")(run.settings.job)
+    networks = _from_checkpoints(run, kind(run.settings.detector), average)
     with joined(run.shared, run.settings.runtime.device) as world:
-        plan = _with_weights(run, detector.performer.state_dict(), write=world.is_main)
+        averaged = list(networks)[-1]
+        plan = _with_weights(run, averaged, networks[averaged].state_dict(), write=world.is_main)
         world.barrier()
         for unit in plan.units.values():
-            if unit.stage.name in ("sample", "calibrate"):
+            if not unit.stage.batch_size and not world.gather(unit.is_done)[0]:
                 run_unit(unit, unit.stage.name, world)
         if world.is_main:
             derived = plan.runs[""]
             with replacing(model) as draft:
                 shutil.copytree(derived.context(derived.stages["calibrate"]).out / "model", draft)
-                if not Detector.load(draft)[0].acts_like(detector):
+                reloaded = kind.load(draft)[0]
+                if any(_digest(getattr(reloaded, name)) != _digest(own) for name, own in networks.items()):
                     raise UserError(
                         f"The weights that {folder} finished with differ from its newest intact checkpoints."
                     )
-            log.info(f"A strict reload gives the same outputs. Digest {digest_path(model / WEIGHTS)}.")
+            log.info(f"A strict reload gives the same weights. Digest {digest_path(model / WEIGHTS)}.")

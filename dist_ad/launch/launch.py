@@ -1,20 +1,20 @@
 """`dist-ad launch`: check everything that can be checked, then run or queue what is not finished."""
 
 import logging
+import pkgutil
 import shlex
 import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from dist_ad.config.load import load_variants
+from dist_ad.config.load import load_variants, modality_of
 from dist_ad.errors import UserError
 from dist_ad.launch import queue, sbatch, slurm
 from dist_ad.launch.local import run_locally
 from dist_ad.launch.plan import Plan
 from dist_ad.launch.records import Records
 from dist_ad.launch.status import status, table
-from dist_ad.pet.job import stages
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,7 @@ def launch(job: str, overrides: Sequence[str], dry_run: bool = False, wait: bool
     """Returns the exit status."""
     variants = load_variants(job, overrides)
     settings = next(iter(variants.values()))
+    stages = pkgutil.resolve_name(f"dist_ad.{modality_of(settings.job)}.job:stages")
     plan = Plan(Path(settings.run_dir), {label: (variant, stages(variant)) for label, variant in variants.items()})
     on_slurm = queue.is_set_up() if settings.cluster == "auto" else settings.cluster != "local"
     if dry_run:

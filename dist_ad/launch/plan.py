@@ -10,8 +10,8 @@ from typing import Self
 import yaml
 from pydantic import ValidationError
 
-from dist_ad.config.load import PACKAGE, bundled
-from dist_ad.config.pet import PetJob
+from dist_ad.config.common import JobSettings
+from dist_ad.config.load import JOBS, PACKAGE, bundled
 from dist_ad.errors import UserError
 from dist_ad.files import digest, digest_path, read_json, replacing, write_json, write_text
 from dist_ad.launch.run_folder import RunFolder
@@ -46,7 +46,7 @@ class Unit:
 
 
 class Plan:
-    def __init__(self, root: Path, variants: Mapping[str, tuple[PetJob, list[Stage]]]) -> None:
+    def __init__(self, root: Path, variants: Mapping[str, tuple[JobSettings, list[Stage]]]) -> None:
         """The variant of a plain job is labelled "", and lives in `root` itself."""
         self.root = root
         self.runs = {
@@ -113,7 +113,10 @@ class Plan:
     def thaw(cls, root: Path) -> Self:
         try:
             variants = {
-                label: (PetJob.model_validate(variant["settings"]), [Stage(**stage) for stage in variant["stages"]])
+                label: (
+                    JOBS[variant["settings"]["job"]].model_validate(variant["settings"]),
+                    [Stage(**stage) for stage in variant["stages"]],
+                )
                 for label, variant in read_json(run_folder(root) / PLAN)["variants"].items()
             }
         except (ValidationError, TypeError, KeyError) as error:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dist_ad.config.pet import PetJob
+from dist_ad.config.common import JobSettings
 from dist_ad.errors import UserError
 from dist_ad.files import digest, digest_path, read_json, remove, remove_drafts, replacing, write_json
 from dist_ad.stage import Stage, StageContext
@@ -26,7 +26,7 @@ def _link(link: Path, target: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, root: Path, shared: Path, settings: PetJob, stages: Sequence[Stage]) -> None:
+    def __init__(self, root: Path, shared: Path, settings: JobSettings, stages: Sequence[Stage]) -> None:
         """`root` gets the results. `shared` holds the stages' work, for all the variants of a sweep."""
         self.root, self.shared, self.settings = root, shared, settings
         self.stages = {stage.name: stage for stage in stages}

@@ -1,4 +1,4 @@
-"""A 3D PatchGAN. It normalises each sample alone, so its result does not depend on a rank's share of the batch."""
+"""A 2D or 3D PatchGAN. It normalises each sample alone, so a rank's share of the batch changes nothing."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,28 +9,29 @@ from dist_ad.ops import edge_convolutions
 
 
 class Layer(Block):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, axes: int) -> None:
         super().__init__()
         self.stride = stride
-        self.weight = nn.Parameter(nn.init.normal_(Tensor(outputs, inputs, 4, 4, 4), std=0.02))
+        self.weight = nn.Parameter(nn.init.normal_(Tensor(outputs, inputs, *[4] * axes), std=0.02))
         self.is_first, self.is_last = inputs == 1, outputs == 1
         self.bias = nn.Parameter(nn.init.zeros_(Tensor(outputs))) if self.is_first or self.is_last else None
 
     def forward(self, x: Tensor, frozen: bool) -> Tensor:
         weight = self.weight.detach() if frozen else self.weight
         bias = self.bias.detach() if frozen and self.bias is not None else self.bias
-        if self.is_first:
-            return F.leaky_relu(edge_convolutions.from_image(x, weight, bias), 0.2)
-        x = F.conv3d(x, weight, bias, self.stride, padding=1)
-        return x if self.is_last else F.leaky_relu(F.group_norm(x, x.shape[1]), 0.2)
+        if self.is_first and x.ndim == 5:
+            x = edge_convolutions.from_image(x, weight, bias)
+        else:
+            x = (F.conv3d if x.ndim == 5 else F.conv2d)(x, weight, bias, self.stride, padding=1)
+        return x if self.is_last else F.leaky_relu(x if self.is_first else F.group_norm(x, x.shape[1]), 0.2)
 
 
 class PatchDiscriminator(nn.Module):
-    def __init__(self, settings: DiscriminatorNetwork) -> None:
+    def __init__(self, settings: DiscriminatorNetwork, axes: int = 3) -> None:
         super().__init__()
         widths = [1, *(settings.width * 2**level for level in range(settings.layers + 1)), 1]
         self.layers = nn.ModuleList(
-            Layer(widths[level], widths[level + 1], stride=2 if level < settings.layers else 1)
+            Layer(widths[level], widths[level + 1], 2 if level < settings.layers else 1, axes)
             for level in range(len(widths) - 1)
         )
 

@@ -12,6 +12,17 @@ from dist_ad.distributed.world import World
 from dist_ad.files import seed_from
 
 
+def nearest_code(latents: Tensor, codes: Tensor) -> Tensor:
+    """From (batch, dimension, *grid) to tokens (batch, *grid)."""
+    with torch.autocast(latents.device.type, enabled=False):
+        return F.linear(latents.detach().float().movedim(1, -1), -2 * codes, codes.square().sum(1)).argmin(-1)
+
+
+def codebook_measures(counts: Tensor) -> dict[str, Tensor]:
+    perplexity = torch.special.entr(counts / counts.sum()).sum().exp()
+    return {"codebook/used_share": (counts > 0).float().mean(), "codebook/perplexity": perplexity}
+
+
 class Quantiser(nn.Module):
     """`observe` gathers a step's statistics sample by sample and `update` applies their sum over all ranks, so the
     codebook does not depend on how a batch was divided. Everything here is fp32."""
@@ -32,11 +43,7 @@ class Quantiser(nn.Module):
         self._observed: Tensor | None = None
 
     def nearest(self, latents: Tensor) -> Tensor:
-        """From (batch, dimension, *grid) to tokens (batch, *grid)."""
-        with torch.autocast(latents.device.type, enabled=False):
-            return F.linear(
-                latents.detach().float().movedim(1, -1), -2 * self.codes, self.codes.square().sum(1)
-            ).argmin(-1)
+        return nearest_code(latents, self.codes)
 
     def lookup(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.codes).movedim(-1, 1)
@@ -79,8 +86,4 @@ class Quantiser(nn.Module):
         self.codes.copy_(torch.where(dead[:, None], candidates, moved.where(used[:, None], self.codes)))
         self.mean_counts.copy_(mean_counts.masked_fill(dead, 0))
         self.idle_steps.copy_(idle.masked_fill(dead, 0))
-        return {
-            "codebook/used_share": used.float().mean(),
-            "codebook/perplexity": torch.special.entr(counts / counts.sum()).sum().exp(),
-            "codebook/revived": dead.float().sum(),
-        }
+        return codebook_measures(counts) | {"codebook/revived": dead.float().sum()}

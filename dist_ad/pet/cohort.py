@@ -1,16 +1,13 @@
 """Which of a source's studies a job can use, and in which split."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from dist_ad.config.pet import PetJob
 from dist_ad.data.splits import Case, assign_splits
-from dist_ad.errors import UserError, list_cases
+from dist_ad.errors import refuse_or_skip
 from dist_ad.pet.scan import Study
-from dist_ad.pet.store import find_studies
-
-log = logging.getLogger(__name__)
+from dist_ad.pet.store import find_cases
 
 
 def usable(job: PetJob, studies: Sequence[Study], failures: dict[str, str]) -> list[Study]:
@@ -21,16 +18,12 @@ def usable(job: PetJob, studies: Sequence[Study], failures: dict[str, str]) -> l
         cause = failures.get(study.name) or study.problem
         if cause or lacks_ct:
             causes[study.name] = cause or "It has no CT. Add it, or set performer.network.use_ct=false."
-    if causes and (not job.data.skip_bad_cases or len(causes) == len(studies)):
-        advice = "Mend or remove them, or set data.skip_bad_cases=true, and run again."
-        raise UserError(f"{len(causes)} of {len(studies)} case(s) cannot be used.\n{list_cases(causes)}\n{advice}")
-    for name, cause in causes.items():
-        log.warning(f"{name} is skipped: {cause}")
+    refuse_or_skip(causes, len(studies), job.data.skip_bad_cases)
     return [study for study in studies if study.name not in causes]
 
 
 def check_source(job: PetJob) -> None:
     """All that can be told from names and headers, before a job is queued."""
-    studies = usable(job, find_studies(Path(job.data.source)), {})
+    studies = usable(job, find_cases(Path(job.data.source)), {})
     cases = [Case(study.name, study.patient, study.split, "unknown", study.stamp) for study in studies]
     assign_splits(cases, job.data.val_share, job.data.test_share)

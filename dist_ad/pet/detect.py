@@ -6,15 +6,17 @@ from pathlib import Path
 
 from dist_ad.config.load import build, flatten, parse_overrides
 from dist_ad.config.pet import DetectOptions, Growing, Sampling
+from dist_ad.data.results import conclude, unfinished
 from dist_ad.distributed import stop, world
-from dist_ad.errors import Interrupted, UserError, raise_for_failed_cases
+from dist_ad.errors import UserError, raise_for_failed_cases
+from dist_ad.files import array_digest
 from dist_ad.imaging.volume import Volume
 from dist_ad.models.runtime import Device
 from dist_ad.pet.detector import Detector, Maps
 from dist_ad.pet.lesions import measure, segment
 from dist_ad.pet.overview import overview_png
 from dist_ad.pet.results import Results
-from dist_ad.pet.scan import BODY_SUV, Scan, Study, array_digest
+from dist_ad.pet.scan import BODY_SUV, Scan, Study
 from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -30,15 +32,8 @@ def examine_studies(
     save: Callable[[Study, Scan, Maps], None],
 ) -> dict[str, str]:
     """Examine and save each study that is not done. Every rank gets the cause of each failure, by case."""
-    ranks, failures, missing = world.current(), {}, []
-    for study in studies:
-        try:
-            missing += [] if is_done(study) else [study]
-        except UserError as error:
-            failures[study.name] = str(error)
-    # Rank 0's view counts, since a network file system may show others an older one.
-    names = set(ranks.gather([study.name for study in missing])[0])
-    missing = [study for study in studies if study.name in names]
+    ranks = world.current()
+    missing, failures = unfinished(studies, is_done, ranks)
     # With too few scans to go round, the ranks work on each together.
     team, mine = (ranks, missing) if len(missing) < ranks.size else (world.ALONE, ranks.share(missing))
     if missing and team.size > 1:
@@ -55,9 +50,7 @@ def examine_studies(
             except UserError as error:
                 failures[study.name] = str(error)
             progress.advance()
-    if any(ranks.gather(progress.done < len(mine))):
-        raise Interrupted
-    return {case: cause for own in ranks.gather(failures) for case, cause in own.items()}
+    return conclude(failures, progress.done < len(mine), ranks)
 
 
 def _save(results: Results, threshold: float, growing: Growing, study: Study, scan: Scan, maps: Maps) -> None:
@@ -96,7 +89,7 @@ def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence
     device, growing = Device.choose(options.runtime), detector.settings.growing
     if ranks.is_main:
         recipe = options.model_dump(mode="json", exclude={"runtime"})
-        Results.prepare(out, recipe | {"growing": growing.model_dump(mode="json"), "model": description})
+        Results.prepare(out, recipe | {"growing": growing.model_dump(mode="json"), "model": description}, studies)
     ranks.barrier()
     results, sampling = Results(out), options.sampling
     log.info(f"detect: {len(studies)} case(s), {sampling.sequences}x{sampling.decodes} reconstructions each ({device})")

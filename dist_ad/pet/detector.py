@@ -1,23 +1,18 @@
 """The trained PET/CT model: three networks that turn a scan into an anomaly map."""
 
-import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dist_ad.config.load import build, flatten
 from dist_ad.config.pet import DetectorSettings, Sampling
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.errors import UserError
 from dist_ad.files import seed_from
 from dist_ad.imaging.resample import coverage, resample
 from dist_ad.imaging.volume import Volume
-from dist_ad.models.description import WEIGHTS, read_description
-from dist_ad.models.folder import load_weights
+from dist_ad.models.folder import Model
 from dist_ad.models.performer import Performer
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
@@ -26,8 +21,6 @@ from dist_ad.pet.intensity import to_network
 from dist_ad.pet.scan import Scan
 from dist_ad.pet.scoring import reconstruct, score_samples
 from dist_ad.pet.space import view
-
-KIND = "pet_performer"
 
 
 def build_performer(settings: DetectorSettings) -> Performer:
@@ -45,39 +38,19 @@ class Maps:
     marked_share: float
 
 
-class Detector(nn.Module):
+class Detector(Model):
+    KIND, SETTINGS = "pet_performer", DetectorSettings
+    settings: DetectorSettings
+
     def __init__(self, settings: DetectorSettings) -> None:
-        super().__init__()
-        self.settings = settings
+        super().__init__(settings)
         self.pet_vqgan = Vqgan3d(settings.pet_vqgan)
         self.ct_vqgan = Vqgan3d(settings.ct_vqgan) if settings.ct_vqgan else None
         self.performer = build_performer(settings)
         self.eval()
 
-    @classmethod
-    def load(cls, folder: Path) -> tuple[Self, dict[str, Any]]:
-        description = read_description(folder, KIND)
-        detector = cls(build(DetectorSettings, flatten(description["settings"])))
-        load_weights(detector, folder / WEIGHTS)
-        return detector, description
-
     def _tokenise(self, vqgan: Vqgan3d, modality: str, values: Tensor) -> Tensor:
         return vqgan.tokenise(to_network(modality, values, self.settings.intensity)[None, None]).flatten(1)
-
-    @torch.no_grad()
-    def acts_like(self, other: Self) -> bool:
-        """Whether every network gives exactly the other's output for a random input."""
-
-        def outputs(detector: Detector) -> list[Tensor]:
-            generator, found, sequences = torch.Generator().manual_seed(0), [], []
-            for vqgan in filter(None, (detector.pet_vqgan, detector.ct_vqgan)):
-                image = torch.rand(1, 1, *[2 * vqgan.settings.stride] * 3, generator=generator)
-                found += [vqgan.encoder(image), vqgan.decode(vqgan.tokenise(image))]
-                shape = 1, math.prod(detector.performer.grid)
-                sequences.append(torch.randint(vqgan.settings.codebook.codes, shape, generator=generator))
-            return [*found, detector.performer(*sequences)]
-
-        return all(map(torch.equal, outputs(self), outputs(other)))
 
     def _heal(
         self, tokens: Tensor, ct: Tensor | None, marked: Tensor, seeds: list[int], block: int, mine: slice
@@ -118,3 +91,7 @@ class Detector(nn.Module):
             raise UserError("The model gave scores that are not finite. Try runtime.precision=fp32.")
         assessed = coverage(seen.grid, scan.suv.grid)
         return Maps(score, np.where(assessed, healed, scan.suv.voxels), assessed, float(marked.float().mean()))
+
+
+def detector_class(kind: str) -> type[Detector]:
+    return {Detector.KIND: Detector}[kind]

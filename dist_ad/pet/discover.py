@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dist_ad.data.splits import SPLITS
+from dist_ad.data.splits import SPLIT_WORDS
 from dist_ad.errors import UserError
-from dist_ad.files import digest, stamp, walk
+from dist_ad.files import digest, safe_name, stamp, walk
 from dist_ad.imaging.dicom import Series, find_series, read_series
 from dist_ad.imaging.nifti import read_nifti
 from dist_ad.imaging.suv import suv_conversion
@@ -20,9 +20,7 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.pet.scan import Scan, Study, assemble
 
 NIFTI_NAME = re.compile(r"(suv|ctres|ct|seg)\.nii(\.gz)?", re.IGNORECASE)
-SPLIT_FOLDERS = {split: split for split in SPLITS} | {"training": "train", "validation": "val", "testing": "test"}
 NORMAL_FOLDER = "normal"
-MAX_NAME_BYTES = 150
 
 
 def _read_niftis(suv: Path, ct: Path | None, mask: Path | None) -> Scan:
@@ -43,12 +41,10 @@ def _study(
     """Take the name, patient, split and label from the folders between `root` and `folder`."""
     parts = folder.relative_to(root).parts or (root.name,)
     # The split's folder may lie inside a wrapper, or be the root itself. The patient's is the first below it.
-    depth = next((n for n, part in enumerate(parts, 1) if part.lower() in SPLIT_FOLDERS), 0)
-    split, below_split = SPLIT_FOLDERS.get((root.name, *parts)[depth].lower()), parts[depth:]
+    depth = next((n for n, part in enumerate(parts, 1) if part.lower() in SPLIT_WORDS), 0)
+    split, below_split = SPLIT_WORDS.get((root.name, *parts)[depth].lower()), parts[depth:]
     patient = next((part for part in below_split if part.lower() != NORMAL_FOLDER), "/".join(parts))
-    name = re.sub(r"[^\w.-]+", "_", "_".join(parts)).strip("._-") or "case"
-    if len(name.encode()) > MAX_NAME_BYTES:
-        name = f"{name[: MAX_NAME_BYTES // 5]}-{digest(parts)}"
+    name = safe_name(parts)
     normal = any(part.lower() == NORMAL_FOLDER for part in (root.name, *parts))
     return Study(name, str(source), digest(patient), split, normal, stamp(files), has_ct, load)
 

@@ -8,7 +8,7 @@ import numpy as np
 from dist_ad.config.pet import Growing
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
-from dist_ad.evaluation.metrics import PooledPrecision, dice
+from dist_ad.evaluation.metrics import PooledPrecision, dice, mean
 from dist_ad.pet.lesions import dice_by_threshold
 from dist_ad.pet.results import Results
 from dist_ad.pet.scan import Study
@@ -23,10 +23,6 @@ TITLES = {
     "flagged_share_with_lesions": "Share of scans with lesions that are flagged",
     "flagged_share_without_lesions": "Share of lesion-free scans that are flagged",
 }
-
-
-def _mean(values: Sequence[float]) -> float | None:
-    return float(np.mean(values)) if values else None
 
 
 def evaluate(results: Results, studies: Sequence[Study]) -> dict[str, Any]:
@@ -55,7 +51,7 @@ def evaluate(results: Results, studies: Sequence[Study]) -> dict[str, Any]:
                     case_dice[case] = dice(results.voxels(case, "mask") > 0, truth)
                     curves.append(dice_by_threshold(score, scan.suv, results.voxels(case, "healed"), growing, truth))
             progress.advance()
-    mean_dice = _mean(list(case_dice.values()))
+    mean_dice = mean(list(case_dice.values()))
     return {
         "scans": len(every),
         "scans_with_lesions": len(flagged[True]),
@@ -65,11 +61,7 @@ def evaluate(results: Results, studies: Sequence[Study]) -> dict[str, Any]:
         "best_dice_upper_bound": None if mean_dice is None else max(mean_dice, float(np.mean(curves, axis=0).max())),
         "auprc": ours.value(),
         "suv_threshold_auprc": baseline.value(),
-        "flagged_share_with_lesions": _mean(flagged[True]),
-        "flagged_share_without_lesions": _mean(flagged[False]),
+        "flagged_share_with_lesions": mean(flagged[True]),
+        "flagged_share_without_lesions": mean(flagged[False]),
         "dice_by_case": case_dice,
     }
-
-
-def summary(metrics: dict[str, Any]) -> dict[str, str]:
-    return {title: f"{metrics[key]:.3f}" for key, title in TITLES.items() if metrics.get(key) is not None}

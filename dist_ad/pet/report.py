@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from dist_ad.pet.evaluate import summary
+from dist_ad.evaluation.metrics import summary
+from dist_ad.pet.evaluate import TITLES
 from dist_ad.pet.results import OVERVIEW, Results
 from dist_ad.report.page import CaseCard, write_page
 
@@ -46,7 +47,7 @@ def write_report(path: Path, results: Results, metrics: dict[str, Any]) -> None:
         "Reconstructions": f"{sampling['sequences']} sequences x {sampling['decodes']} decodes",
         "Threshold": f"{recipe['threshold']:.2f}, {origin if recipe['threshold'] == model['threshold'] else 'given'}",
     }
-    figures = summary(metrics)
+    figures = summary(metrics, TITLES)
     if figures:
         scans = f"{metrics['scans_with_lesions']} with lesions, {metrics['scans_without_lesions']} without"
         figures = {"Scans": f"{metrics['data']}: {scans}"} | figures

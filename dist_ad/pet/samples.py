@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from dist_ad.config.pet import Intensity
+from dist_ad.data.order import Draw
 from dist_ad.data.tar_shards import TarShards
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.pet.intensity import to_network
@@ -34,6 +35,9 @@ class Volumes:
             self._cache[index] = sample
         return sample
 
+    def draw(self, draw: Draw) -> Batch:
+        return self[draw.index]
+
 
 class Sequences:
     def __init__(self, folder: Path) -> None:
@@ -42,5 +46,5 @@ class Sequences:
     def __len__(self) -> int:
         return len(self._shards)
 
-    def __getitem__(self, index: int) -> Batch:
-        return {name: torch.from_numpy(tokens).long().flatten() for name, tokens in self._shards[index].items()}
+    def draw(self, draw: Draw) -> Batch:
+        return {name: torch.from_numpy(tokens).long().flatten() for name, tokens in self._shards[draw.index].items()}

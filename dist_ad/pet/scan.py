@@ -1,6 +1,5 @@
 """One PET/CT study on its PET's own grid, and a study that has been found but not yet read."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from dist_ad.errors import UserError
-from dist_ad.files import digest
 from dist_ad.imaging.resample import coverage, resample, resample_mask
 from dist_ad.imaging.volume import Volume
 
@@ -49,10 +47,6 @@ class Study:
         if self.problem:
             raise UserError(self.problem)
         return self.load()
-
-
-def array_digest(values: np.ndarray) -> str:
-    return digest([values.shape, hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()])
 
 
 def assemble(suv: Volume, ct: Volume | None, mask: Volume | None, notes: Mapping[str, Any]) -> Scan:

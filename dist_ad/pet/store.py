@@ -13,9 +13,9 @@ from dist_ad.data.splits import Case, Label
 from dist_ad.data.volume_store import VolumeStore, is_store
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError
-from dist_ad.files import digest
+from dist_ad.files import array_digest, digest
 from dist_ad.imaging.volume import Volume
-from dist_ad.pet.scan import Scan, Study, array_digest
+from dist_ad.pet.scan import Scan, Study
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class ScanStore(VolumeStore):
         return Study(name, record["source"], record["patient"], record["split"], normal, record["stamp"], has_ct, load)
 
 
-def find_studies(source: Path) -> list[Study]:
+def find_cases(source: Path) -> list[Study]:
     """The studies in a store or in a folder of raw scans."""
     if not source.is_dir():
         raise UserError(f"{source} is not a folder. Give the folder that holds the scans, or a store.")

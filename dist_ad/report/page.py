@@ -1,6 +1,7 @@
 """A report as one HTML file that needs no network."""
 
 import base64
+import mimetypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +22,15 @@ class CaseCard:
     picture: Path
 
 
+def _data_url(picture: Path) -> str:
+    return f"data:{mimetypes.guess_type(picture)[0]};base64,{base64.b64encode(picture.read_bytes()).decode()}"
+
+
 def write_page(
     path: Path, title: str, sections: Mapping[str, Mapping[str, str]], legend: str, cases: Sequence[CaseCard]
 ) -> None:
     environment = Environment(loader=PackageLoader("dist_ad.report", "."), autoescape=True)
-    environment.filters["inline"] = lambda picture: base64.b64encode(picture.read_bytes()).decode()
+    environment.filters["inline"] = _data_url
     page = environment.get_template("page.html.jinja")
     with replacing(path) as draft:
         page.stream(title=title, sections=sections, legend=legend, cases=cases, version=__version__).dump(str(draft))

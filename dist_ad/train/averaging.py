@@ -27,4 +27,4 @@ def average_checkpoints(network: nn.Module, folder: Path, count: int) -> list[in
 
 
 def weights_digest(weights: State) -> str:
-    return hashlib.sha256(save(dict(weights))).hexdigest()
+    return hashlib.sha256(save({name: tensor.contiguous() for name, tensor in weights.items()})).hexdigest()

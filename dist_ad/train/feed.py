@@ -16,7 +16,7 @@ MicroBatches = list[tuple[Batch, list[Draw]]]
 
 
 def load_batch(samples: Samples, draws: Sequence[Draw], place: torch.device) -> Batch:
-    rows = [samples[draw.index] for draw in draws]
+    rows = [samples.draw(draw) for draw in draws]
     batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
     if place.type == "cuda":
         return {name: tensor.pin_memory().to(place, non_blocking=True) for name, tensor in batch.items()}

@@ -2,22 +2,24 @@
 
 import hashlib
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from urllib.request import urlopen
 
 from dist_ad.errors import UserError
 from dist_ad.files import replacing
 
-VGG = ("timm/vgg16.tv_in1k", "model.safetensors")
 ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 ALEXNET_SHA256_START = "7be5be79"
 
 
-def _vgg() -> Path:
+def _timm(name: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(*VGG)
-    return Path(cached if isinstance(cached, str) else hf_hub_download(*VGG))
+    address = f"timm/{name}", "model.safetensors"
+    cached = try_to_load_from_cache(*address)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(*address))
 
 
 def _alexnet() -> Path:
@@ -34,16 +36,23 @@ def _alexnet() -> Path:
     return path
 
 
-def lpips_weights(network: str, local_file: str | None) -> Path:
+def _find(key: str, local_file: str | None, download: Callable[[], Path], what: str, advice: str = "") -> Path:
     if local_file:
         if not Path(local_file).is_file():
-            raise UserError(f"lpips.weights: there is no file {local_file}.")
+            raise UserError(f"{key}: there is no file {local_file}.")
         return Path(local_file)
     try:
-        return _vgg() if network == "vgg" else _alexnet()
+        return download()
     except Exception as error:  # Each HTTP client has its own errors.
-        other = "alex" if network == "vgg" else "vgg"
-        raise UserError(
-            f"The '{network}' weights for LPIPS could not be downloaded ({str(error).splitlines()[0]}). "
-            f"Set lpips.weights=FILE to a copy, or try lpips.network={other}, which comes from another site."
-        ) from error
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{what} could not be downloaded ({cause}). Set {key}=FILE to a copy{advice}.") from error
+
+
+def lpips_weights(network: str, local_file: str | None) -> Path:
+    download, other = (partial(_timm, "vgg16.tv_in1k"), "alex") if network == "vgg" else (_alexnet, "vgg")
+    advice = f", or try lpips.network={other}, which comes from another site"
+    return _find("lpips.weights", local_file, download, f"The '{network}' weights for LPIPS", advice)
+
+
+def backbone_weights(network: str, local_file: str | None) -> Path:
+    return _find("backbone.weights", local_file, partial(_timm, network), f"The weights of timm/{network}")

@@ -15,7 +15,7 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.pet.detect import detect
 from dist_ad.pet.phantoms import phantom, write_study
 from dist_ad.pet.scan import Scan
-from dist_ad.pet.store import find_studies
+from dist_ad.pet.store import find_cases
 from tests.support import board, dist_ad, only, read_csv
 
 
@@ -102,23 +102,23 @@ def test_detect_answers_on_the_inputs_own_grid(demo_run, tmp_path):
 
 def test_a_store_and_its_raw_files_give_the_same_map_and_a_rerun_does_nothing(tiny_run, tmp_path):
     raw = only(tiny_run.glob("stages/phantoms-*/scans/test"))
-    detect(tiny_run / "model", find_studies(raw), tmp_path, ["runtime.precision=fp32"])
+    detect(tiny_run / "model", find_cases(raw), tmp_path, ["runtime.precision=fp32"])
     path = tmp_path / "phantom-test001/anomaly.nii.gz"
     np.testing.assert_array_equal(voxels(path), voxels(tiny_run / "detections/test_phantom-test001/anomaly.nii.gz"))
     written = path.stat().st_mtime_ns
     shutil.rmtree(tmp_path / "phantom-test000")
-    detect(tiny_run / "model", find_studies(raw), tmp_path, ["runtime.precision=fp32"])
+    detect(tiny_run / "model", find_cases(raw), tmp_path, ["runtime.precision=fp32"])
     assert path.stat().st_mtime_ns == written and len(read_csv(tmp_path / "scores.csv")) == 3
     with pytest.raises(UserError, match="another model or other settings"):
-        detect(tiny_run / "model", find_studies(raw), tmp_path, ["sampling.sequences=2"])
+        detect(tiny_run / "model", find_cases(raw), tmp_path, ["sampling.sequences=2"])
 
 
 def test_a_case_that_now_fails_leaves_the_table_of_scores(tiny_run, tmp_path):
     write_study(tmp_path / "raw/case", phantom(0, 25, with_lesions=False))
-    detect(tiny_run / "model", find_studies(tmp_path / "raw"), tmp_path / "out")
+    detect(tiny_run / "model", find_cases(tmp_path / "raw"), tmp_path / "out")
     (tmp_path / "raw/case/SUV.nii.gz").write_bytes(b"cut")
     with pytest.raises(UserError, match="whole NIfTI"):
-        detect(tiny_run / "model", find_studies(tmp_path / "raw"), tmp_path / "out")
+        detect(tiny_run / "model", find_cases(tmp_path / "raw"), tmp_path / "out")
     assert read_csv(tmp_path / "out/scores.csv") == []
 
 
@@ -126,7 +126,7 @@ def test_body_outside_the_field_of_view_is_reported(tiny_run, tmp_path, caplog):
     scan = phantom(0, 25, with_lesions=False)
     suv, ct = (np.concatenate([x, x], axis=2) for x in (scan.suv.voxels, scan.ct))
     write_study(tmp_path / "raw/long", Scan(Volume(suv, scan.suv.affine), ct))
-    [result] = detect(tiny_run / "model", find_studies(tmp_path / "raw"), tmp_path / "out").all()
+    [result] = detect(tiny_run / "model", find_cases(tmp_path / "raw"), tmp_path / "out").all()
     assert 0.4 < result["assessed_share"] < 0.6 and "not assessed" in caplog.text
     assert voxels(tmp_path / "out/long/assessed.nii.gz").any((0, 1)).sum() == 32
 

@@ -13,7 +13,7 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.pet.discover import discover
 from dist_ad.pet.phantoms import phantom, write_study
 from dist_ad.pet.scan import Scan
-from dist_ad.pet.store import ScanStore, find_studies, shard
+from dist_ad.pet.store import ScanStore, find_cases, shard
 
 SCAN = phantom(0, 25, with_lesions=True)
 
@@ -41,11 +41,11 @@ def test_a_split_counts_at_any_depth_and_a_patient_keeps_all_visits(tmp_path):
 
 def test_a_stored_scan_may_move_but_is_never_replaced_by_another(tmp_path):
     write_study(tmp_path / "first/case", SCAN)
-    shard(find_studies(tmp_path / "first"), tmp_path / "store")
-    assert shard(find_studies((tmp_path / "first").rename(tmp_path / "moved")), tmp_path / "store") == {}
+    shard(find_cases(tmp_path / "first"), tmp_path / "store")
+    assert shard(find_cases((tmp_path / "first").rename(tmp_path / "moved")), tmp_path / "store") == {}
     shutil.rmtree(tmp_path / "moved")
     write_study(tmp_path / "second/case", phantom(1, 25, with_lesions=False))
-    assert "another scan of this name" in shard(find_studies(tmp_path / "second"), tmp_path / "store")["case"]
+    assert "another scan of this name" in shard(find_cases(tmp_path / "second"), tmp_path / "store")["case"]
     np.testing.assert_array_equal(ScanStore(tmp_path / "store").scan("case").suv.voxels, SCAN.suv.voxels)
 
 
@@ -58,7 +58,7 @@ def test_a_store_gives_back_what_went_in_and_rewrites_only_what_changed(tmp_path
     shard(discover(tmp_path / "raw"), tmp_path / "store")
     assert (tmp_path / "store/a").stat().st_ino == inodes[0]
     assert [ScanStore(tmp_path / "store").case(name).label for name in "ab"] == ["lesions", "normal"]
-    stored = find_studies(tmp_path / "store")[0].read()
+    stored = find_cases(tmp_path / "store")[0].read()
     for ours, theirs in ((stored.suv.voxels, SCAN.suv.voxels), (stored.ct, SCAN.ct), (stored.mask, SCAN.mask)):
         np.testing.assert_array_equal(ours, theirs)
 

@@ -5,20 +5,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dist_ad import __version__
-from dist_ad.config.pet import PHANTOMS, PetJob
 from dist_ad.data.splits import Label
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
 from dist_ad.errors import raise_for_failed_cases
-from dist_ad.files import read_json, write_json
-from dist_ad.models.description import WEIGHTS
-from dist_ad.models.folder import load_weights, save_model
+from dist_ad.evaluation.publish import publish_metrics
+from dist_ad.files import read_json
 from dist_ad.models.runtime import Device
 from dist_ad.pet import calibrate as calibration
 from dist_ad.pet import detect as detection
 from dist_ad.pet import evaluate as evaluation
-from dist_ad.pet.detector import KIND, Detector, Maps
+from dist_ad.pet.detector import Detector, Maps
 from dist_ad.pet.report import write_report
 from dist_ad.pet.results import Results
 from dist_ad.pet.scan import Scan, Study
@@ -30,20 +27,9 @@ log = logging.getLogger(__name__)
 MAPS = "anomaly maps"
 
 
-def _assemble(context: Context) -> Detector:
-    detector = Detector(context.settings.detector)
-    for name, network in detector.named_children():
-        load_weights(network, context.inputs[f"{name}/{WEIGHTS}"])
-    return detector
-
-
 def _studies(context: Context, split: str) -> list[Study]:
     scans, names = open_split(context.inputs[f"shard/{split}.json"])
     return [scans.study(name) for name in names]
-
-
-def _origin(job: PetJob) -> str:
-    return "synthetic phantoms" if job.data.source == PHANTOMS else job.data.source
 
 
 def sample(context: Context) -> None:
@@ -58,7 +44,7 @@ def sample(context: Context) -> None:
         arrays = {"score": maps.score, "healed": maps.healed, "assessed": maps.assessed}
         store.write(study.name, arrays, {"marked_share": maps.marked_share})
 
-    detector, studies = device.prepare(_assemble(context)), _studies(context, "val")
+    detector, studies = device.prepare(Detector.assemble(context)), _studies(context, "val")
     raise_for_failed_cases(
         detection.examine_studies("sample", detector, job.sampling, device, studies, lambda s: s.name in store, save)
     )
@@ -86,29 +72,18 @@ def calibrate(context: Context) -> None:
     threshold, how = calibration.calibrate(rule, cases(), job.calibration, job.growing)
     log.info(f"calibrate: threshold {threshold:.2f}, by the rule '{rule}' on {how['scans']} validation scans")
     count = len(read_json(context.inputs["shard/train.json"])["cases"])
-    description = {
-        "dist_ad": __version__,
-        "trained_on": f"{count} scans from {_origin(job)}, at size={job.size} and method={job.method}",
-        "threshold": threshold,
-        "calibration": how,
-        "settings": job.detector.model_dump(mode="json"),
-    }
-    save_model(context.out / "model", KIND, _assemble(context), description)
+    description = {"trained_on": job.trained_on(count), "threshold": threshold, "calibration": how}
+    Detector.assemble(context).save(context.out / "model", description)
 
 
 def detect(context: Context) -> None:
-    runtime = [f"runtime.{key}={value}" for key, value in context.settings.runtime]
-    detection.detect(context.inputs["calibrate/model"], _studies(context, "test"), context.out / "detections", runtime)
+    model, out = context.inputs["calibrate/model"], context.out / "detections"
+    detection.detect(model, _studies(context, "test"), out, context.settings.runtime.as_overrides())
 
 
 def evaluate(context: Context) -> None:
-    split = read_json(context.inputs["shard/test.json"])["split"]
     metrics = evaluation.evaluate(Results(context.inputs["detect/detections"]), _studies(context, "test"))
-    write_json(context.out / "metrics.json", {"data": f"the {split} split of {_origin(context.settings)}"} | metrics)
-    for title, value in evaluation.summary(metrics).items():
-        log.info(f"evaluate: {value}  {title}")
-    with Board(context.tensorboard, world.current()) as board:
-        board.write(0, {f"{split}/{key}": metrics[key] for key in evaluation.TITLES if metrics[key] is not None})
+    publish_metrics(context, metrics, evaluation.TITLES)
 
 
 def report(context: Context) -> None:

@@ -1,18 +1,17 @@
 """The stages that bring scans into the run: phantoms, shard and resample."""
 
 import logging
-import os
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from dist_ad.config.pet import PetJob
-from dist_ad.data.splits import Case, assign_splits
+from dist_ad.data.splits import Case, assign_splits, write_listings
 from dist_ad.data.volume_store import VolumeStore, is_store
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, raise_for_failed_cases
-from dist_ad.files import digest, read_json, replacing, write_json
+from dist_ad.files import digest, read_json, write_json
 from dist_ad.pet import store
 from dist_ad.pet.calibrate import choose_rule
 from dist_ad.pet.cohort import usable
@@ -53,7 +52,7 @@ def _training_cases(cases: list[Case], job: PetJob) -> list[Case]:
 def shard(context: Context) -> None:
     job = context.settings
     source = context.inputs.get("phantoms/scans") or Path(job.data.source)
-    studies, root, failures = store.find_studies(source), source, {}
+    studies, root, failures = store.find_cases(source), source, {}
     if not is_store(source):
         root = context.shared / f"store-{digest(str(source))[:8]}"
         failures = store.shard(studies, root)
@@ -62,19 +61,12 @@ def shard(context: Context) -> None:
     splits = assign_splits(cases, job.data.val_share, job.data.test_share)
     splits["train"] = _training_cases(splits["train"], job)
     choose_rule(job.calibration, [case.label for case in splits["val"]])
-    for split, members in splits.items():
-        log.info(f"shard: {split} has {len(members)} scan(s) of {len({case.patient for case in members})} patient(s)")
-    if not splits["test"]:
-        log.warning("There are no test scans, so the report will show the validation scans, which is optimistic.")
-    for split in splits:
-        shown = split if splits[split] else "val"
+    for split, shown in write_listings(context.out, cases, splits, root).items():
         listed = {case.name: {"content": scans.content_digest(case.name)} for case in splits[shown]}
         if split == "test":
             # Results name their input files, so they are out of date when those move.
             listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
         write_json(context.out / f"{split}.json", {"split": shown, "cases": listed})
-    with replacing(context.out / "store") as link:
-        link.symlink_to(root if root == source else os.path.relpath(root, context.out))
 
 
 def resample(context: Context) -> None:

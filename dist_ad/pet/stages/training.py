@@ -1,20 +1,17 @@
 """The stages that train: both VQ-GANs, tokenise and the Performer."""
 
 import logging
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from dist_ad.config.common import Training
 from dist_ad.data.tar_shards import index_path, write_shard
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
-from dist_ad.errors import UserError
 from dist_ad.files import seed_from
-from dist_ad.models.description import WEIGHTS, read_description
-from dist_ad.models.folder import load_weights, save_weights
+from dist_ad.models.description import WEIGHTS
+from dist_ad.models.folder import load_weights
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
 from dist_ad.pet.augment import augment
@@ -23,28 +20,12 @@ from dist_ad.pet.samples import Sequences, Volumes
 from dist_ad.pet.stages.preparing import VIEWS, Context
 from dist_ad.pet.vqgan_task import VqganTask
 from dist_ad.progress import Progress
-from dist_ad.train.loop import train
-from dist_ad.train.task import Samples, Task
+from dist_ad.train.fit import fit
 
 log = logging.getLogger(__name__)
 
 #: A tar is the unit of resuming, and of dividing the work among ranks.
 CASES_PER_TAR = 8
-
-
-def _fit(
-    context: Context, build: Callable[[], Task], training: Training, samples: Samples, validation: Samples
-) -> None:
-    job = context.settings
-    torch.manual_seed(seed_from(job.seed, context.name))
-    task = build()
-    if job.init_from:
-        if read_description(Path(job.init_from), job.job)["weights_digest"] != context.planned["init_from"]:
-            raise UserError(f"init_from: {job.init_from} has changed since the launch. Launch again.")
-        load_weights(task.network, Path(job.init_from, WEIGHTS), prefix=f"{context.name}.")
-    weights = train(context, task, training, samples, validation)
-    if world.current().is_main:
-        save_weights(context.out / WEIGHTS, weights)
 
 
 def _views(context: Context, split: str) -> VolumeStore:
@@ -56,7 +37,7 @@ def vqgan(context: Context) -> None:
     if not job.vqgans[modality].loss.lpips:
         log.info(f"{context.name}: LPIPS is switched off, so no pretrained weights are needed")
     samples, validation = (Volumes(_views(context, split), [modality], job.intensity) for split in ("train", "val"))
-    _fit(context, lambda: VqganTask(job, modality), job.vqgans[modality].training, samples, validation)
+    fit(context, lambda: VqganTask(job, modality), job.vqgans[modality].training, samples, validation)
 
 
 def tokenise(context: Context) -> None:
@@ -96,4 +77,4 @@ def tokenise(context: Context) -> None:
 
 def performer(context: Context) -> None:
     samples, validation = (Sequences(context.inputs[f"tokenise/{split}"]) for split in ("train", "val"))
-    _fit(context, lambda: PerformerTask(context.settings), context.settings.performer.training, samples, validation)
+    fit(context, lambda: PerformerTask(context.settings), context.settings.performer.training, samples, validation)

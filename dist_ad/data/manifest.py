@@ -1,0 +1,178 @@
+"""A table that lists scans, as CSV or xlsx in the forms that people save. See docs/data.md."""
+
+import csv
+import io
+import logging
+import math
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from dist_ad.data.splits import SPLIT_WORDS, Label
+from dist_ad.errors import UserError, reading
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
+MAX_BYTES = 256 << 20
+MAX_ROWS = 1_000_000
+MAX_COLUMNS = 200
+MAX_ROWS_ABOVE_HEADER = 50
+
+#: Each column with its other names. Case, spaces and punctuation do not count.
+COLUMNS = {
+    "image": ("path", "file", "filename", "filepath", "imagepath", "scan", "pet", "petpath", "suv", "oct"),
+    "ct": ("ctpath",),
+    "mask": ("maskpath", "seg", "segmentation"),
+    "case": ("caseid", "casename"),
+    "patient": ("patientid", "subject", "subjectid"),
+    "split": ("set", "subset"),
+    "label": ("class", "diagnosis"),
+    "volume": ("volumeid",),
+    "axial_mm": (),
+    "lateral_mm": (),
+    "between_mm": (),
+}
+PATH_COLUMNS = ("image", "ct", "mask")
+NORMAL_WORDS = ("normal", "healthy", "control", "good", "negative")
+UNKNOWN_WORDS = ("unknown", "unlabelled", "unlabeled")
+_BLANKS = ("", "-", "na", "n/a", "#n/a", "nan", "null")
+
+
+def _plain(title: str) -> str:
+    return re.sub(r"[\W_]+", "", title.lower())
+
+
+_COLUMN_OF = {_plain(title): column for column, others in COLUMNS.items() for title in (column, *others)}
+
+
+@dataclass(frozen=True)
+class Row:
+    manifest: Path
+    line: int
+    #: The cells that are not blank.
+    cells: Mapping[str, str]
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.manifest}, row {self.line}: {problem}")
+
+    def path(self, column: str) -> Path | None:
+        """Relative paths start at the manifest's folder."""
+        if column not in self.cells:
+            return None
+        text = os.path.expanduser(self.cells[column].replace("\\", "/"))  # noqa: PTH111
+        # macOS and other systems spell accents differently.
+        spellings = [
+            self.manifest.parent / s for s in (text, *(unicodedata.normalize(f, text) for f in ("NFC", "NFD")))
+        ]
+        return Path(os.path.normpath(next(filter(os.path.exists, spellings), spellings[0])))
+
+    def paths(self) -> list[Path]:
+        return [path for column in PATH_COLUMNS if (path := self.path(column))]
+
+    def number(self, column: str) -> float | None:
+        """A positive number, with a decimal point or a decimal comma."""
+        if (text := self.cells.get(column)) is None:
+            return None
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+            raise self.error(f"the {column} '{text}' may have a decimal comma or a thousands comma. Use a point.")
+        try:
+            value = float(text.replace(",", "."))
+        except ValueError:
+            value = math.nan
+        if not 0 < value < math.inf:
+            raise self.error(f"the {column} '{text}' is not a positive number.")
+        return value
+
+    @property
+    def patient(self) -> str | None:
+        """A spreadsheet may turn 007 into 7 or 7.0 in some rows only."""
+        text = unicodedata.normalize("NFC", self.cells.get("patient", "")).casefold()
+        return (number[1] if (number := re.fullmatch(r"0*(\d+)([.,]0+)?", text)) else text) or None
+
+    @property
+    def split(self) -> str | None:
+        if (text := self.cells.get("split")) and text.lower() not in SPLIT_WORDS:
+            raise self.error(f"the split '{text}' is not train, val or test.")
+        return SPLIT_WORDS[text.lower()] if text else None
+
+    @property
+    def label(self) -> Label:
+        text = self.cells.get("label", "unknown").lower()
+        if text in UNKNOWN_WORDS:
+            return "unknown"
+        return "normal" if text in (*NORMAL_WORDS, "0", "0.0", "0,0", "no", "false", "none") else "lesions"
+
+
+def is_manifest(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and path.is_file()
+
+
+def _readings(path: Path) -> Iterator[Iterator[list[str]]]:
+    """Each way to read the file as a table: by sheet, or by separator."""
+    if path.suffix.lower() == ".xlsx":
+        from openpyxl import load_workbook
+
+        warnings.filterwarnings("ignore", module="openpyxl")
+        for sheet in load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets:
+            sheet.reset_dimensions()
+            rows = sheet.iter_rows(max_col=MAX_COLUMNS, values_only=True)
+            yield (["" if cell is None else str(cell) for cell in row] for row in rows)
+    else:
+        from charset_normalizer import from_bytes
+
+        text = str(from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best())
+        for separator in ",;\t|":
+            yield csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+
+
+def _table(path: Path) -> tuple[int, list[str], list[list[str]]]:
+    """The header's row number, the header, and the rows below it."""
+    candidates = []
+    for rows in _readings(path):
+        top = list(islice(rows, MAX_ROWS_ABOVE_HEADER))
+        for line, cells in enumerate(top, 1):
+            if "image" in (known := {_COLUMN_OF.get(_plain(cell)) for cell in cells} - {None}):
+                candidates.append((len(known), line, top, rows))
+    if not candidates:
+        raise UserError(
+            f"{path} has no header with a column named 'image'. The others: {', '.join(list(COLUMNS)[1:])}."
+        )
+    _, line, top, rows = max(candidates, key=lambda candidate: candidate[0])
+    return line, top[line - 1], [*top[line:], *islice(rows, MAX_ROWS + 1)]
+
+
+def read_manifest(path: Path, *, report: bool = False) -> list[Row]:
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a manifest.")
+    with reading(path, "table"):
+        header_line, header, body = _table(path)
+    if len(body) > MAX_ROWS:
+        raise UserError(f"{path} has over {MAX_ROWS:,} rows. Divide it.")
+    columns = [_COLUMN_OF.get(_plain(title)) for title in header]
+    for column in filter(None, columns):
+        if len(titles := [title for title, other in zip(header, columns, strict=True) if other == column]) > 1:
+            raise UserError(f"{path}: the columns {' and '.join(titles)} both mean '{column}'. Rename or remove one.")
+    if report and (
+        unused := [title for title, column in zip(header, columns, strict=True) if title.strip() and not column]
+    ):
+        log.info(f"{path.name}: these columns are not used: {', '.join(unused)}")
+    rows = []
+    for line, texts in enumerate(body, header_line + 1):
+        cells = {column: text.strip() for column, text in zip(columns, texts, strict=False) if column}
+        row = Row(path, line, {column: text for column, text in cells.items() if text.lower() not in _BLANKS})
+        if not row.cells or texts == header or texts[0].lstrip().startswith("# "):
+            continue
+        if any(text.strip() for text in texts[len(header) :]):
+            raise row.error("it has more cells than the header. Put quotes round a cell that holds the separator.")
+        if "image" not in row.cells:
+            raise row.error("it names no image.")
+        rows.append(row)
+    if not rows:
+        raise UserError(f"{path} lists no scans below its header.")
+    return rows

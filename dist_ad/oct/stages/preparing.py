@@ -1,0 +1,82 @@
+"""The stages that bring B-scans into the run: phantoms, shard and resample."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dist_ad.config.oct import OctJob, VqganJob
+from dist_ad.data.splits import write_listings
+from dist_ad.data.tar_shards import RECORD, index_path, write_shard
+from dist_ad.distributed import world
+from dist_ad.distributed.threads import for_each
+from dist_ad.errors import UserError, raise_for_failed_cases, refuse_or_skip
+from dist_ad.files import digest, read_json, write_json
+from dist_ad.oct import store
+from dist_ad.oct.cohort import divide
+from dist_ad.oct.phantoms import write_phantoms
+from dist_ad.oct.scan import Entry
+from dist_ad.oct.views import flat_view, square_view
+from dist_ad.stage import StageContext
+
+log = logging.getLogger(__name__)
+
+Context = StageContext[OctJob]
+#: Normal validation scans that are resampled, for watching a training.
+MOST_WATCHED = 128
+
+
+def open_split(listing: Path) -> list[Entry]:
+    """The scans that one of the shard stage's lists names."""
+    scans, cases = store.BScanStore(listing.parent / "store"), read_json(listing)["cases"]
+    for name, case in cases.items():
+        if name not in scans or scans.content_digest(name) != case["content"]:
+            raise UserError(f"{name} in {scans.root.resolve()} has changed. Delete {listing.parent} and run again.")
+    return [scans.entry(name) for name in cases]
+
+
+def phantoms(context: Context) -> None:
+    write_phantoms(context.out / "scans", context.settings.data.phantoms)
+
+
+def shard(context: Context) -> None:
+    data = context.settings.data
+    source = context.inputs.get("phantoms/scans") or Path(data.source)
+    entries, root, failures = store.find_cases(source), source, {}
+    if not store.is_store(source):
+        root = context.shared / f"b-scans-{digest(str(source))[:8]}"
+        failures = store.shard(entries, root)
+    refuse_or_skip(failures, len(entries), data.skip_bad_cases)
+    scans = store.BScanStore(root)
+    cases = [scans.case(entry.name) for entry in entries if entry.name not in failures]
+    splits = divide(cases, data)
+    for split, shown in write_listings(context.out, cases, splits, root).items():
+        listed = {case.name: {"content": scans.content_digest(case.name)} for case in splits[shown]}
+        if split == "test":
+            # Results name their input files, so they are out of date when those move.
+            listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
+        write_json(context.out / f"{split}.json", {"split": shown, "cases": listed})
+
+
+def resample(context: Context) -> None:
+    job, ranks = context.settings, world.current()
+
+    def views(entries: Sequence[Entry]) -> Iterator[tuple[str, dict[str, Any]]]:
+        for entry in entries:
+            scan = entry.read()
+            try:
+                arrays = square_view(scan, job.vqgan.side) if isinstance(job, VqganJob) else flat_view(scan)
+                yield entry.name, arrays | {RECORD: {"patient": entry.patient}}
+            except UserError as error:
+                log.warning(f"{entry.name} is left out of training. {error}")
+
+    tars = []
+    for split in ("train", "val"):
+        entries = open_split(context.inputs[f"shard/{split}.json"])
+        if split == "val":
+            entries = ([entry for entry in entries if entry.label == "normal"] or entries)[:MOST_WATCHED]
+        for first in range(0, len(entries), store.SCANS_PER_TAR):
+            tars.append((context.out / split / f"views-{first:08d}.tar", entries[first : first + store.SCANS_PER_TAR]))
+    mine = [(tar, entries) for tar, entries in ranks.share(tars) if not index_path(tar).exists()]
+    raise_for_failed_cases(for_each("resample", {str(tar): partial(write_shard, tar, views(own)) for tar, own in mine}))

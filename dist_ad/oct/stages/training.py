@@ -1,0 +1,47 @@
+"""The stages that make weights: the VQ-GAN, or the backbone, the memory and the outline network."""
+
+from dist_ad.config.oct import FeaturesJob, VqganJob
+from dist_ad.models.description import WEIGHTS
+from dist_ad.models.folder import load_weights, save_weights
+from dist_ad.models.runtime import Device
+from dist_ad.oct.memorise import memorise
+from dist_ad.oct.networks import Backbone, PatchMemory
+from dist_ad.oct.outline_task import OutlineTask
+from dist_ad.oct.samples import Pairs, Views
+from dist_ad.oct.vqgan_task import VqganTask
+from dist_ad.stage import StageContext
+from dist_ad.train.fit import fit
+from dist_ad.train.pretrained import backbone_weights
+
+SPLITS = ("resample/train", "resample/val")
+
+
+def vqgan(context: StageContext[VqganJob]) -> None:
+    job = context.settings
+    samples, validation = (Pairs(context.inputs[split], job.vqgan.triplets.positive) for split in SPLITS)
+    training = job.vqgan.training
+    fit(context, lambda: VqganTask(job, training.total_steps(len(samples))), training, samples, validation)
+
+
+def backbone(context: StageContext[FeaturesJob]) -> None:
+    settings = context.settings.backbone
+    network = Backbone(settings.network, backbone_weights(settings.network, settings.weights))
+    save_weights(context.out / WEIGHTS, network.state_dict())
+
+
+def _backbone(context: StageContext[FeaturesJob], device: Device) -> Backbone:
+    load_weights(network := Backbone(context.settings.backbone.network), context.inputs[f"backbone/{WEIGHTS}"])
+    return device.prepare(network)
+
+
+def memory(context: StageContext[FeaturesJob]) -> None:
+    job, device = context.settings, Device.choose(context.settings.runtime)
+    network = device.prepare(PatchMemory(job.backbone.network, job.memory))
+    memorise(network, _backbone(context, device), Views(context.inputs[SPLITS[0]]), job.memory, job.seed, device)
+    save_weights(context.out / WEIGHTS, network.state_dict())
+
+
+def outline(context: StageContext[FeaturesJob]) -> None:
+    job, frozen = context.settings, _backbone(context, Device.choose(context.settings.runtime))
+    samples, validation = (Views(context.inputs[split]) for split in SPLITS)
+    fit(context, lambda: OutlineTask(job, frozen), job.outline.training, samples, validation)

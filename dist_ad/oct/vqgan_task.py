@@ -1,0 +1,143 @@
+"""Training the anatomy-aware VQ-GAN on triplets."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_ad.config.oct import VqganJob
+from dist_ad.data.order import Draw
+from dist_ad.distributed.world import World
+from dist_ad.models.discriminator import PatchDiscriminator
+from dist_ad.models.quantiser import codebook_measures
+from dist_ad.models.vqgan2d import Vqgan2d
+from dist_ad.oct.chance import Chance
+from dist_ad.oct.perturb import perturb
+from dist_ad.train.balance import GradientBalance
+from dist_ad.train.losses import mean_square
+from dist_ad.train.perceptual import Perceptual
+from dist_ad.train.pretrained import lpips_weights
+from dist_ad.train.task import LOSS, PICTURE, Batch, Task
+
+#: The Gabor ROI reaches a little into the vitreous, and further into the choroid.
+EPITHELIUM_DEPTH = 0.78
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.flatten(1).mean(1)
+
+
+class VqganTask(Task):
+    network: Vqgan2d
+
+    def __init__(self, job: VqganJob, total_steps: int) -> None:
+        super().__init__()
+        self.settings, self.window = job.vqgan, job.lpips.window
+        self.network = Vqgan2d(job.vqgan.network)
+        self.discriminator = PatchDiscriminator(job.vqgan.discriminator, axes=2) if job.vqgan.loss.adversarial else None
+        self.balance = GradientBalance()
+        self._first_gan_step, self._gan_is_on = round(job.vqgan.gan_warmup_share * total_steps), False
+        self._code_counts: Tensor | int = 0
+        # In a tuple, so that the frozen network stays out of the optimiser and the checkpoints.
+        self._perceptual: tuple[Perceptual, ...] = ()
+        if job.vqgan.loss.lpips:
+            self._perceptual = (Perceptual(job.lpips.network, lpips_weights(job.lpips.network, job.lpips.weights)),)
+
+    def start_step(self, step: int) -> None:
+        self._gan_is_on = step >= self._first_gan_step
+
+    def _triplets(self, batch: Batch, seeds: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """Inputs, targets and ROIs: the anchors, then the positives, then the negatives."""
+        anchor, roi, triplets = batch["image"] / 255, batch["roi"].float(), self.settings.triplets
+        if not triplets.enabled:
+            return anchor, anchor, roi
+        positive, negative = batch["positive"] / 255, perturb(anchor, roi, seeds, EPITHELIUM_DEPTH, deposits=False)
+        rois = (
+            [batch["positive_roi"].float(), torch.maximum(roi, negative.retina)] if triplets.roi == "own" else [roi] * 2
+        )
+        inputs = torch.cat([anchor, positive, negative.image.clamp(0, 1)])
+        return inputs, torch.cat([anchor, positive, anchor]), torch.cat([roi, *rois])
+
+    def _lpips(self, images: Tensor, targets: Tensor, rois: Tensor, seeds: Sequence[int]) -> Tensor:
+        if side := self.window:
+            chance, count, most = Chance(seeds, "window", images), len(images), images.shape[2] - side
+            span, each = torch.arange(side, device=images.device), torch.arange(count, device=images.device)
+            columns = chance.uniform(0, most + 1).flatten().repeat(count // len(seeds)).long()[:, None] + span
+            profile = rois[each[:, None], 0, :, columns].sum(1) + 1e-3
+            middle = (profile * chance.rows.flatten()).sum(1) / profile.sum(1)
+            rows = (middle - side / 2).clamp(0, most).long()[:, None] + span
+            images, targets = (
+                x[each[:, None, None], 0, rows[..., None], columns[:, None]][:, None] for x in (images, targets)
+            )
+        return self._perceptual[0](images, targets)
+
+    def _gan(self, discriminator: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The generator's loss and the discriminator's."""
+        if not self._gan_is_on:
+            # Engines need a gradient for every weight at every step. A corner gives zeros at little cost.
+            side = 3 * 2**self.settings.discriminator.layers
+            images, targets = images[..., :side, :side], targets[..., :side, :side]
+        judged = discriminator(images, True)
+        fake, real = discriminator(torch.cat([images.detach(), targets])).chunk(2)
+        if self.settings.gan_loss == "log":
+            losses = F.softplus(-judged), (F.softplus(fake) + F.softplus(-real)) / 2
+        else:
+            losses = -judged, (F.relu(1 + fake) + F.relu(1 - real)) / 2
+        return _mean(losses[0]) * self._gan_is_on, _mean(losses[1]) * self._gan_is_on
+
+    def forward(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
+        weights, triplets, seeds, count = (
+            self.settings.loss,
+            self.settings.triplets,
+            [d.seed for d in draws],
+            len(draws),
+        )
+        inputs, targets, rois = self._triplets(batch, seeds)
+        latents, losses = self.network.encode(inputs), {}
+        if triplets.enabled:
+            anchor, positive, negative = F.normalize(latents.mean((2, 3))).chunk(3)
+            near, far = ((anchor - other).square().sum(1) for other in (positive, negative))
+            losses["triplet"] = F.relu(near - far + triplets.margin)
+        if triplets.reconstruct == "anchor":
+            inputs, latents, targets, rois = inputs[:count], latents[:count], targets[:count], rois[:count]
+
+        codes, tokens = self.network.quantise(latents)
+        losses["vq"] = mean_square(latents.detach() - codes) + weights.commitment * mean_square(
+            latents - codes.detach()
+        )
+        features = self.network.trunk(latents + (codes - latents).detach())
+        images = judged = self.network.to_image(features)
+        if self.training:
+            self._count_codes(tokens, draws)
+            if self.discriminator and self._gan_is_on:
+                images, judged = self.balance.branches(features, images)
+        losses["pixel"] = _mean((1 + weights.roi * rois) * (images - targets).square())
+        losses["l1"] = _mean((images - targets).abs())
+        if weights.lpips:
+            losses["lpips"] = self._lpips(images, targets, rois, seeds)
+        if self.discriminator:
+            losses["adversarial"], losses["discriminator"] = self._gan(self.discriminator, judged, targets)
+
+        losses = {name: loss.view(-1, count).mean(0) for name, loss in losses.items()}
+        total = torch.zeros_like(losses["pixel"])
+        for name, loss in losses.items():
+            term = getattr(weights, name, 1) * loss
+            # The two players add their gradients and not their values, so that the total shows the progress.
+            total = total + (term - term.detach() if name in ("adversarial", "discriminator") else term)
+        measures = {f"loss/{name}": loss for name, loss in losses.items()}
+        if not self.training:
+            rows = [torch.cat(list(shown[::count, 0]), 1) for shown in (inputs, images, rois * (0.3 + 0.7 * inputs))]
+            measures[f"{PICTURE}inputs_reconstructions_rois"] = torch.cat(rows)
+        return measures | {LOSS: total}
+
+    def _count_codes(self, tokens: Tensor, draws: Sequence[Draw]) -> None:
+        counted = torch.tensor([float(draw.weight > 0) for draw in draws]).to(tokens.device, non_blocking=True)
+        ones = counted.repeat(len(tokens) // len(draws)).repeat_interleave(tokens[0].numel())
+        self._code_counts += counted.new_zeros(self.settings.network.codes).index_add_(0, tokens.flatten(), ones)
+
+    def finish_step(self, step: int, total_steps: int, world: World) -> dict[str, Tensor]:
+        counts, self._code_counts = world.sum(torch.as_tensor(self._code_counts)), 0
+        if self.discriminator and self._gan_is_on:
+            self.balance.update(self.settings.loss.adversarial, world)
+        return codebook_measures(counts) | {"gan/gradient_ratio": self.balance.ratio.clone()}
