@@ -190,13 +190,13 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
 def bench(
     overrides: Overrides = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the figures to this file.")] = None,
-    only: Annotated[list[str] | None, typer.Option(help="Time this work alone: score or performer_step.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Time this work alone, by its name in the JSON.")] = None,
     fast_transformers: Annotated[
         Path | None,
         typer.Option(help="The unpacked source of pytorch-fast-transformers, for the peer's native kernel."),
     ] = None,
 ) -> None:
-    """Time scoring and the Performer step beside MONAI and performer-pytorch."""
+    """Time the code that jobs run, beside its peers."""
     from dist_ad.bench.run import bench
     from dist_ad.files import write_json
 

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from dist_ad.errors import UserError
 from dist_ad.train.pretrained import lpips_weights
-from tests.support import REPOSITORY, TINY, dist_ad
+from tests.support import TINY, TINY_OCT, dist_ad, shared
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -20,9 +20,7 @@ def real_dicom(tmp_path_factory):
     root = tmp_path_factory.mktemp("dicom")
 
     def unpack(name):
-        archive = REPOSITORY.parent / "shared" / "data" / "pet-dicom" / f"{name}.tar.xz"
-        if not archive.is_file():
-            pytest.skip(f"{archive} is absent")
+        archive = shared(f"pet-dicom/{name}.tar.xz")
         if not (root / name).exists():
             with tarfile.open(archive) as tar:
                 tar.extractall(root, filter="data")
@@ -44,6 +42,13 @@ def tiny_run(tmp_path_factory):
     """A finished run of networks too small to learn anything. Tests copy it before they change it."""
     run = tmp_path_factory.mktemp("tiny") / "run"
     dist_ad("launch", *TINY, f"run_dir={run}")
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny_oct_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("tiny-oct") / "run"
+    dist_ad("launch", *TINY_OCT, f"run_dir={run}")
     return run
 
 

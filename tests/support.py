@@ -7,13 +7,23 @@ import time
 from pathlib import Path
 
 import nibabel
+import pytest
 
 from dist_ad.config.load import load_job
 from dist_ad.distributed.launchers import free_port
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TINY = [str(REPOSITORY / "tests" / "tiny.yaml")]
+TINY_OCT = [str(REPOSITORY / "tests" / "tiny_oct.yaml")]
+SHARED = REPOSITORY.parent / "shared" / "data"
 COMMAND = [sys.executable, "-m", "dist_ad"]
+
+
+def shared(name):
+    """Real data, which is not part of the repository."""
+    if not (SHARED / name).exists():
+        pytest.skip(f"{SHARED / name} is absent")
+    return SHARED / name
 
 
 def tiny_job(*overrides):

@@ -7,9 +7,8 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -18,28 +17,19 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from dist_ad.bench import peers, workloads
-from dist_ad.config.common import Runtime
-from dist_ad.config.pet import PetJob
+from dist_ad.bench.contests import CONTESTS, Builder
+from dist_ad.config.common import JobSettings, Runtime
+from dist_ad.config.load import JOBS, foreign_keys, load_job, runtime_of
 from dist_ad.errors import UserError
 from dist_ad.models.runtime import Device
 
 log = logging.getLogger(__name__)
 
-Builder = Callable[[PetJob, Device], workloads.Work]
-
-OURS: dict[str, Builder] = {"score": workloads.score, "performer_step": workloads.performer_step}
-PEER_PACKAGES = {"score": "monai", "performer_step": "performer_pytorch"}
-#: The paper's networks on inputs that take seconds. With more layers, performer-pytorch needs over 16 GB.
-CPU_SIZES = {
-    "score": ["field_of_view.shape=48,48,48"],
-    "performer_step": ["field_of_view.shape=128,128,64", "performer.network.layers=2"],
-}
 MOST_REPEATS = 5
 ENOUGH_SECONDS = 10
 
 
-def _measure(build: Builder, job: PetJob, runtime: Runtime) -> tuple[float, float]:
+def _measure(build: Builder, job: JobSettings, runtime: Runtime) -> tuple[float, float]:
     """The median time, and the peak memory in GiB."""
     warnings.simplefilter("ignore")
     device = Device.choose(runtime)
@@ -59,50 +49,36 @@ def _measure(build: Builder, job: PetJob, runtime: Runtime) -> tuple[float, floa
     return statistics.median(times), peak / 2**30
 
 
-def _in_own_process(build: Builder, job: PetJob, runtime: Runtime) -> tuple[float, float]:
+def _in_own_process(build: Builder, job: JobSettings, runtime: Runtime) -> tuple[float, float]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measure, build, job, runtime).result()
 
 
-def _peer_settings(name: str, job: PetJob, kernel_source: Path | None) -> Iterator[tuple[str, Builder, Runtime]]:
-    """The peer as shipped, then each way to tune it."""
-    device = Device.choose(job.runtime)
-    precisions = ["bf16"] if device.bf16 else ["fp32"]
-    shipped: Builder = partial(peers.score, channels_last=False)
-    tuned: Builder = partial(peers.score, channels_last=True)
-    label = "channels-last"
-    if name == "performer_step":
-        on_gpu = device.place.type == "cuda"
-        shipped = partial(peers.performer_step, tf32=False, kernel_source=kernel_source if on_gpu else None)
-        label = "native kernel" if kernel_source else "no native kernel"
-        tuned = partial(peers.performer_step, tf32=on_gpu, kernel_source=kernel_source)
-        precisions = sorted({"fp32", *precisions})
-    yield "as shipped", shipped, job.runtime.model_copy(update={"precision": "fp32", "compile": False})
-    for precision in precisions:
-        for compiled in (False, True):
-            runtime = job.runtime.model_copy(update={"precision": precision, "compile": compiled})
-            yield f"{precision}, {label}{', compiled' if compiled else ''}", tuned, runtime
+def _for_job(job: str, overrides: Sequence[str]) -> list[str]:
+    """Without the keys that belong to other jobs alone."""
+    return [override for override in overrides if override.partition("=")[0] not in foreign_keys(JOBS[job])]
 
 
 def _compare(name: str, overrides: Sequence[str], kernel_source: Path | None) -> dict[str, Any]:
-    device = Device.choose(workloads.paper_job(*overrides).runtime)
-    job = workloads.paper_job(*(CPU_SIZES[name] if device.place.type == "cpu" else []), *overrides)
-    seconds, peak_gib = _in_own_process(OURS[name], job, job.runtime)
+    contest, device = CONTESTS[name], Device.choose(runtime_of(overrides))
+    sizes = contest.on_a_cpu if device.place.type == "cpu" else []
+    job = load_job(contest.job, [*contest.overrides, *sizes, *_for_job(contest.job, overrides)])
+    seconds, peak_gib = _in_own_process(contest.ours, job, job.runtime)
     log.info(f"{name}: ours ({device}): {seconds:.3f} s, {peak_gib:.1f} GiB")
     peer = {}
-    if not find_spec(PEER_PACKAGES[name]):
-        log.warning(f"{PEER_PACKAGES[name]} is not installed, so {name} has no peer. Install the 'bench' extra.")
+    if not find_spec(contest.peer_package):
+        log.warning(f"{contest.peer_package} is not installed, so {name} has no peer. Install the 'bench' extra.")
     else:
-        for label, build, runtime in _peer_settings(name, job, kernel_source):
+        for label, build, runtime in contest.peer(job.runtime, kernel_source):
             try:
                 peer[label], peer_gib = _in_own_process(build, job, runtime)
-                log.info(f"{name}: {PEER_PACKAGES[name]} ({label}): {peer[label]:.3f} s, {peer_gib:.1f} GiB")
+                log.info(f"{name}: {contest.peer_package} ({label}): {peer[label]:.3f} s, {peer_gib:.1f} GiB")
             except Exception as error:  # Too little memory or no compiler rules out one setting, not the run.
-                log.warning(f"{name}: {PEER_PACKAGES[name]} ({label}) failed: {str(error).strip()[:200]}")
+                log.warning(f"{name}: {contest.peer_package} ({label}) failed: {str(error).strip()[:200]}")
     fastest = min(peer, key=peer.__getitem__, default=None)
     return {
         "name": name,
-        "work": workloads.describe(name, job),
+        "work": contest.describe(job),
         "device": device.place.type,
         "seconds": seconds,
         "peak_gib": peak_gib,
@@ -113,11 +89,11 @@ def _compare(name: str, overrides: Sequence[str], kernel_source: Path | None) ->
 
 
 def bench(names: Sequence[str], overrides: Sequence[str], kernel_source: Path | None) -> list[dict[str, Any]]:
-    if unknown := set(names) - set(OURS):
-        raise UserError(f"There is no benchmark '{unknown.pop()}'. Choose from: {', '.join(OURS)}.")
+    if unknown := set(names) - set(CONTESTS):
+        raise UserError(f"There is no benchmark '{unknown.pop()}'. Choose from: {', '.join(CONTESTS)}.")
     if kernel_source and not (kernel_source / "fast_transformers" / "causal_product").is_dir():
         raise UserError(f"{kernel_source} is not the unpacked source of pytorch-fast-transformers.")
-    rows = [_compare(name, overrides, kernel_source) for name in names or OURS]
+    rows = [_compare(name, overrides, kernel_source) for name in names or CONTESTS]
     table = Table("Work (random weights and inputs)", "Ours", "Peak", "Peer as shipped", "Peer tuned", "Ratio")
     for row in rows:
         shipped, tuned = (f"{row[key]:.3f} s" if row[key] else "-" for key in ("peer_shipped_seconds", "peer_seconds"))

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from dist_ad.config.load import load_job
 from dist_ad.config.pet import PetJob
 from dist_ad.data.order import Draw
 from dist_ad.distributed.world import ALONE
@@ -24,10 +23,6 @@ class Work:
     run: Callable[[], object]
     #: A shorter call that compiles and allocates the same.
     warm_up: Callable[[], object]
-
-
-def paper_job(*overrides: str) -> PetJob:
-    return load_job("pet_performer", ["size=paper", "score.kind=kde", "intensity.suv_scale=linear", *overrides])
 
 
 def random_tokens(job: PetJob, count: int, device: Device) -> torch.Tensor:
@@ -67,9 +62,12 @@ def performer_step(job: PetJob, device: Device) -> Work:
     return Work(run, run)
 
 
-def describe(name: str, job: PetJob) -> str:
-    if name == "score":
-        shape = "x".join(map(str, job.field_of_view.shape))
-        return f"{job.sampling.sequences}x{job.sampling.decodes} decodes + KDE, {shape}"
+def describe_score(job: PetJob) -> str:
+    return (
+        f"{job.sampling.sequences}x{job.sampling.decodes} decodes + KDE, {'x'.join(map(str, job.field_of_view.shape))}"
+    )
+
+
+def describe_performer_step(job: PetJob) -> str:
     tokens = math.prod(job.detector.token_grid)
     return f"Performer + CT training step, {tokens:,} tokens, {job.performer.network.layers} layers"

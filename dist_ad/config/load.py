@@ -63,6 +63,10 @@ def _leaves(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + name, field.annotation
 
 
+def foreign_keys(schema: type[JobSettings]) -> set[str]:
+    return {key for other in JOBS.values() for key, _ in _leaves(other)} - dict(_leaves(schema)).keys()
+
+
 def _check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
     known = [key for key, _ in _leaves(schema)]
     for key in (name.removeprefix(sweep.PREFIX) if issubclass(schema, JobSettings) else name for name in layer):
@@ -153,7 +157,7 @@ def _site_profile(schema: type[JobSettings], cluster: str) -> Flat:
     for path in (Path(cluster), *(folder / f"{cluster}.yaml" for folder in folders)):
         if path.is_file():
             # One profile serves every job, so it may name the stages of others.
-            foreign = {key for other in JOBS.values() for key, _ in _leaves(other)} - dict(_leaves(schema)).keys()
+            foreign = foreign_keys(schema)
             return _check_keys(schema, {k: v for k, v in read_yaml(path).items() if k not in foreign}, str(path))
     profiles = ", ".join(sorted({path.stem for folder in folders for path in folder.glob("*.yaml")}))
     raise UserError(f"cluster: '{cluster}' is not auto, local, slurm, a file, or a site profile ({profiles}).")

@@ -1,6 +1,6 @@
 """The shapes of the networks. The defaults are the papers'."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
@@ -31,10 +31,9 @@ class VqganNetwork(Section):
 
 class Vqgan2dNetwork(Section):
     #: One for each resolution, from the finest. The coarsest has attention.
-    widths: tuple[Annotated[int, Field(ge=4, multiple_of=4)], ...] = Field(
-        (128, 128, 256, 256, 512), min_length=2, max_length=7
-    )
+    widths: tuple[PositiveInt, ...] = Field((128, 128, 256, 256, 512), min_length=2, max_length=7)
     residual_blocks: PositiveInt = 2
+    norm_groups: PositiveInt = 32
     codes: int = Field(256, ge=2, le=32767)
     dimension: PositiveInt = 256
 

@@ -83,6 +83,8 @@ class Vqgan(Section):
     side: int = Field(256, ge=16, le=2048)
     network: Vqgan2dNetwork = Vqgan2dNetwork()
     discriminator: DiscriminatorNetwork = DiscriminatorNetwork()
+    #: A high learning rate moves the encoder faster than the codes can follow, and they fall out of use.
+    codebook_rate_ratio: PositiveFloat = 1
     gan_loss: Literal["log", "hinge"] = "log"
     #: The discriminator joins after this share of the steps.
     gan_warmup_share: Share = 0.118

@@ -11,8 +11,8 @@ from dist_ad.models.quantiser import nearest_code
 from dist_ad.models.runtime import Block
 
 
-def _norm(width: int) -> nn.GroupNorm:
-    return nn.GroupNorm(math.gcd(32, width // 4), width, eps=1e-6)
+def _norm(width: int, groups: int) -> nn.GroupNorm:
+    return nn.GroupNorm(math.gcd(groups, width), width, eps=1e-6)
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
@@ -20,19 +20,24 @@ def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
 
 
 class Activate(Block):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, groups: int) -> None:
         super().__init__()
-        self.norm = _norm(width)
+        self.norm = _norm(width, groups)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.silu(self.norm(x)).to(x.dtype)
 
 
 class Residual(Block):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, groups: int) -> None:
         super().__init__()
         self.path = nn.Sequential(
-            _norm(inputs), nn.SiLU(), _conv(inputs, outputs), _norm(outputs), nn.SiLU(), _conv(outputs, outputs)
+            _norm(inputs, groups),
+            nn.SiLU(),
+            _conv(inputs, outputs),
+            _norm(outputs, groups),
+            nn.SiLU(),
+            _conv(outputs, outputs),
         )
         self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
@@ -41,9 +46,9 @@ class Residual(Block):
 
 
 class Attention(Block):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, groups: int) -> None:
         super().__init__()
-        self.norm, self.project, self.out = _norm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm, self.project, self.out = _norm(width, groups), nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.project(self.norm(x).flatten(2).mT)[:, None].chunk(3, -1)
@@ -67,15 +72,18 @@ class Upsample(Block):
         return F.conv_transpose2d(x, rows[..., 1:] + rows[..., :-1], self.bias, stride=2, padding=1)
 
 
-def _level(inputs: int, width: int, blocks: int, attends: bool) -> list[nn.Module]:
+def _level(inputs: int, width: int, blocks: int, attends: bool, groups: int) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for block in range(blocks):
-        layers += [Residual(width if block else inputs, width), *([Attention(width)] if attends else [])]
+        layers += [
+            Residual(width if block else inputs, width, groups),
+            *([Attention(width, groups)] if attends else []),
+        ]
     return layers
 
 
-def _middle(width: int) -> list[nn.Module]:
-    return [Residual(width, width), Attention(width), Residual(width, width)]
+def _middle(width: int, groups: int) -> list[nn.Module]:
+    return [Residual(width, width, groups), Attention(width, groups), Residual(width, width, groups)]
 
 
 class Vqgan2d(nn.Module):
@@ -89,18 +97,23 @@ class Vqgan2d(nn.Module):
             len(settings.widths) - 1,
             settings.dimension,
         )
+        groups = settings.norm_groups
         down: list[nn.Module] = [_conv(1, widths[0])]
-        up: list[nn.Module] = [nn.Conv2d(dimension, dimension, 1), _conv(dimension, widths[-1]), *_middle(widths[-1])]
+        up: list[nn.Module] = [
+            nn.Conv2d(dimension, dimension, 1),
+            _conv(dimension, widths[-1]),
+            *_middle(widths[-1], groups),
+        ]
         for level, width in enumerate(widths):
-            down += _level(widths[max(level - 1, 0)], width, blocks, level == last)
-            down += [_conv(width, width, stride=2)] if level < last else _middle(width)
+            down += _level(widths[max(level - 1, 0)], width, blocks, level == last, groups)
+            down += [_conv(width, width, stride=2)] if level < last else _middle(width, groups)
         for level, width in reversed(list(enumerate(widths))):
-            up += _level(widths[min(level + 1, last)], width, blocks + 1, level == last)
-            up += [Upsample(width) if level else Activate(width)]
+            up += _level(widths[min(level + 1, last)], width, blocks + 1, level == last, groups)
+            up += [Upsample(width) if level else Activate(width, groups)]
         self.encoder = nn.Sequential(
-            *down, Activate(widths[-1]), _conv(widths[-1], dimension), nn.Conv2d(dimension, dimension, 1)
+            *down, Activate(widths[-1], groups), _conv(widths[-1], dimension), nn.Conv2d(dimension, dimension, 1)
         )
-        self.codes = nn.Parameter(torch.empty(settings.codes, dimension).uniform_(-1, 1) / settings.codes)
+        self.codes = nn.Parameter(torch.randn(settings.codes, dimension) / math.sqrt(dimension))
         #: All of the decoder but its last layer.
         self.trunk, self.last = nn.Sequential(*up), _conv(widths[0], 1)
 

@@ -1,7 +1,7 @@
 """Random values for a batch of images. Each image's come from its own seed, whatever batch it is in."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 import torch
@@ -28,6 +28,12 @@ def box_blur(images: Tensor, rows: int, columns: int) -> Tensor:
     return padded / (rows * columns)
 
 
+@cache
+def _tripling(place: torch.device) -> Tensor:
+    """Cubic interpolation to three times as many values, as a matrix."""
+    return F.interpolate(torch.eye(NOISE_TABLE, device=place)[None, None], scale_factor=(3, 1), mode="bicubic")[0, 0]
+
+
 class Chance:
     def __init__(self, seeds: Sequence[int], purpose: str, like: Tensor) -> None:
         self._generators = [np.random.default_rng(seed_from(seed, purpose)) for seed in seeds]
@@ -52,5 +58,5 @@ class Chance:
 
     def clouds(self, rows: Tensor, columns: Tensor) -> Tensor:
         """Smooth noise of about unit spread, which changes over one unit of `rows` and of `columns`."""
-        table = F.interpolate(self.normal((NOISE_TABLE, NOISE_TABLE)), scale_factor=3, mode="bicubic")
+        table = _tripling(self._place) @ self.normal((NOISE_TABLE, NOISE_TABLE)) @ _tripling(self._place).T
         return sample_at(table, 3 * rows + NOISE_TABLE, 3 * columns + NOISE_TABLE, "reflection")

@@ -23,6 +23,17 @@ def feature_widths(backbone: str) -> tuple[int, ...]:
     return (64, 64, 128, 256) if backbone.startswith("resnet18") else (64, 256, 512, 1024)
 
 
+class _MaxPool(nn.Module):
+    """3x3 at stride 2, for even sides. PyTorch's also finds each maximum's place, at thrice the cost."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = torch.maximum(x[:, :, ::2], x[:, :, 1::2])
+        rows[:, :, 1:].clamp_(min=x[:, :, 1:-1:2])
+        pooled = torch.maximum(rows[..., ::2], rows[..., 1::2])
+        pooled[..., 1:].clamp_(min=rows[..., 1:-1:2])
+        return pooled
+
+
 class Backbone(nn.Module):
     """A ResNet's first stages, for grey images, with each batch norm folded into its convolution."""
 
@@ -44,6 +55,7 @@ class Backbone(nn.Module):
                 if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
                     setattr(module, conv_name, fuse_conv_bn_eval(conv, norm))
                     setattr(module, norm_name, nn.Identity())
+        self.net.maxpool = _MaxPool()
         self.requires_grad_(False).to(memory_format=torch.channels_last)
 
     @torch.no_grad()

@@ -20,8 +20,9 @@ from dist_ad.train.perceptual import Perceptual
 from dist_ad.train.pretrained import lpips_weights
 from dist_ad.train.task import LOSS, PICTURE, Batch, Task
 
-#: The Gabor ROI reaches a little into the vitreous, and further into the choroid.
-EPITHELIUM_DEPTH = 0.78
+#: The Gabor ROI reaches this share of the image into the vitreous, and further into the choroid.
+VITREOUS_MARGIN = 0.025
+EPITHELIUM_DEPTH = 0.72
 
 
 def _mean(values: Tensor) -> Tensor:
@@ -44,6 +45,10 @@ class VqganTask(Task):
         if job.vqgan.loss.lpips:
             self._perceptual = (Perceptual(job.lpips.network, lpips_weights(job.lpips.network, job.lpips.weights)),)
 
+    def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
+        codes = self.network.codes
+        return [([p for p in self.parameters() if p is not codes], 1.0), ([codes], self.settings.codebook_rate_ratio)]
+
     def start_step(self, step: int) -> None:
         self._gan_is_on = step >= self._first_gan_step
 
@@ -52,10 +57,11 @@ class VqganTask(Task):
         anchor, roi, triplets = batch["image"] / 255, batch["roi"].float(), self.settings.triplets
         if not triplets.enabled:
             return anchor, anchor, roi
-        positive, negative = batch["positive"] / 255, perturb(anchor, roi, seeds, EPITHELIUM_DEPTH, deposits=False)
-        rois = (
-            [batch["positive_roi"].float(), torch.maximum(roi, negative.retina)] if triplets.roi == "own" else [roi] * 2
-        )
+        margin = round(VITREOUS_MARGIN * self.settings.side)
+        negative = perturb(anchor, roi * roi.roll(margin, 2), seeds, EPITHELIUM_DEPTH, deposits=False)
+        positive, rois = batch["positive"] / 255, [roi, roi]
+        if triplets.roi == "own":
+            rois = [batch["positive_roi"].float(), torch.maximum(roi, negative.retina.roll(-margin, 2))]
         inputs = torch.cat([anchor, positive, negative.image.clamp(0, 1)])
         return inputs, torch.cat([anchor, positive, anchor]), torch.cat([roi, *rois])
 

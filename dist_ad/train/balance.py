@@ -26,7 +26,8 @@ class GradientBalance(nn.Module):
 
     def _observe(self, branch: int, features: Tensor, gradient: Tensor) -> Tensor:
         with torch.autocast(gradient.device.type, enabled=False):
-            shifted = F.unfold(gradient, 3, padding=1).to(features.dtype)
+            padded = F.pad(gradient[:, 0].to(features.dtype), (1, 1, 1, 1))
+            shifted = padded.unfold(1, gradient.shape[2], 1).unfold(2, gradient.shape[3], 1).flatten(3).flatten(1, 2)
             self._gradients[branch] += (shifted @ features.flatten(2).mT).float().sum(0)
         return gradient * self.ratio if branch else gradient
 

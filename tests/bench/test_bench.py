@@ -40,7 +40,7 @@ def test_the_tuned_peer_is_the_fastest_setting_that_ran(monkeypatch):
     monkeypatch.setattr(run, "_in_own_process", measure)
     monkeypatch.setattr(run, "MOST_REPEATS", 1)
     small = ["field_of_view.shape=32,32,32", "pet_vqgan.network.widths=4,4,4", "performer.network.heads=1"]
-    for name in run.OURS:
+    for name in ("score", "performer_step"):
         seen.clear()
         [row] = run.bench([name], [*small, "sampling.sequences=3", "runtime.device=cpu"], None)
         assert (row["name"], row["device"], row["seconds"]) == (name, "cpu", seen[0][0])

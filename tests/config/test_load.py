@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dist_ad.config.load import flatten, load_job
+from dist_ad.config.load import JOBS, flatten, load_job
 from dist_ad.errors import UserError
 from tests.support import REPOSITORY
 
@@ -75,7 +75,8 @@ def test_a_users_epochs_outrank_a_presets_steps():
     assert (job.performer.training.total_steps(10), job.pet_vqgan.training.total_steps(10)) == (30, 3000)
 
 
-def test_the_manual_names_every_key():
+@pytest.mark.parametrize("job", JOBS)
+def test_the_manual_names_every_key(job):
     manual = "".join((REPOSITORY / "docs" / page).read_text() for page in ("settings.md", "clusters.md"))
-    keys = flatten(load_job("pet_performer").model_dump())
+    keys = flatten(load_job(job).model_dump())
     assert [key for key in keys if not re.search(rf"[`.]{key.rpartition('.')[2]}`", manual)] == []

@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn import metrics as sk
 from sklearn.metrics import average_precision_score, f1_score
 
-from dist_ad.evaluation.calibration import block_peaks, by_robust_tail, by_specificity
-from dist_ad.evaluation.metrics import PooledPrecision, dice
+from dist_ad.evaluation.calibration import block_peaks, by_robust_tail, by_specificity, by_youden
+from dist_ad.evaluation.metrics import PooledPrecision, auroc, auroc_interval, dice
 
 
 @given(seed=st.integers(0, 99), decimals=st.sampled_from([0, 6]))
@@ -43,3 +44,29 @@ def test_unlabelled_lesions_do_not_inflate_the_robust_threshold():
 def test_block_peaks_leave_out_what_is_not_body():
     scores = np.arange(4 * 2 * 2).reshape(4, 2, 2)
     assert block_peaks(scores, scores < 9, [2, 2, 2]).tolist() == [7]
+
+
+@given(st.integers(0, 10_000))
+def test_auroc_youden_and_best_dice_are_scikit_learns(seed):
+    rng = np.random.default_rng(seed)
+    truth = np.arange(40) % 3 == 0
+    scores = rng.integers(1, 9, 40) + truth * rng.integers(3, size=40).astype(np.float32)
+    assert auroc(scores, truth.tolist()) == pytest.approx(sk.roc_auc_score(truth, scores))
+    false_rate, true_rate, _ = sk.roc_curve(truth, scores)
+    flagged = scores > by_youden(scores[~truth], scores[truth])
+    assert flagged[truth].mean() - flagged[~truth].mean() == pytest.approx((true_rate - false_rate).max())
+    (pixels := PooledPrecision()).add(scores, truth)
+    best, threshold = pixels.best_dice()
+    assert best == pytest.approx(max(sk.f1_score(truth, scores >= level) for level in set(scores)))
+    assert best == pytest.approx(sk.f1_score(truth, scores >= threshold))
+
+
+def test_the_interval_is_scipys_and_copies_of_a_patients_scan_do_not_narrow_it():
+    truth = np.arange(60) % 2 == 0
+    scores, patients = np.random.default_rng(0).normal(truth), [f"{n:02d}" for n in range(60)]
+    ours = auroc_interval(scores, truth.tolist(), patients)
+    theirs = stats.bootstrap(
+        (truth, scores), sk.roc_auc_score, paired=True, n_resamples=600, method="percentile", rng=0
+    )
+    assert ours == pytest.approx(list(theirs.confidence_interval), abs=0.025)
+    assert auroc_interval(np.tile(scores, 5), truth.tolist() * 5, patients * 5) == pytest.approx(ours)

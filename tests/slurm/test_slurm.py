@@ -16,7 +16,19 @@ from dist_ad.files import read_json
 from dist_ad.launch.queue import command
 from dist_ad.launch.records import Records
 from dist_ad.launch.status import cancel, status
-from tests.support import COMMAND, REPOSITORY, TINY, dist_ad, maps, only, read_csv, saved_steps, wait_until, weights
+from tests.support import (
+    COMMAND,
+    REPOSITORY,
+    TINY,
+    TINY_OCT,
+    dist_ad,
+    maps,
+    only,
+    read_csv,
+    saved_steps,
+    wait_until,
+    weights,
+)
 
 pytestmark = pytest.mark.slurm
 
@@ -180,3 +192,11 @@ def test_srun_divides_scans_or_one_scans_samples(tiny_run, tmp_path, source):
     assert len(maps(tmp_path)) == (3 if source == "." else 1)
     for case, values in maps(tmp_path).items():
         np.testing.assert_allclose(values, maps(tiny_run / "detections")[f"test_{case}"], atol=1e-5, rtol=0)
+
+
+def test_the_oct_job_runs_on_two_nodes(run, tiny_oct_run):
+    dist_ad("launch", *TINY_OCT, "cluster=slurm", "nodes=2", f"run_dir={run}", "--wait")
+    assert "2 rank(s), ddp" in job_log(run, "vqgan")
+    assert_close(load(weights(run)), load(weights(tiny_oct_run)), atol=2e-3, rtol=0)
+    ours, alone = ([float(row["score"]) for row in read_csv(r / "detections/scores.csv")] for r in (run, tiny_oct_run))
+    np.testing.assert_allclose(ours, alone, rtol=0.02)

@@ -1,4 +1,4 @@
-"""Run by test_engines.py as one of several ranks: trains both kinds of network under every engine."""
+"""Run by test_engines.py as one of several ranks: trains each kind of network under every engine."""
 
 import shutil
 import sys
@@ -7,24 +7,44 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from dist_ad.config.load import load_job
 from dist_ad.distributed.world import joined
+from dist_ad.oct.phantoms import phantom
+from dist_ad.oct.scan import BScan
+from dist_ad.oct.views import square_view
+from dist_ad.oct.vqgan_task import VqganTask as OctTask
 from dist_ad.pet.performer_task import PerformerTask
 from dist_ad.pet.vqgan_task import VqganTask
 from dist_ad.stage import StageContext
 from dist_ad.train.loop import train
-from tests.support import tiny_job
+from tests.support import TINY, TINY_OCT
 
 ENGINES = ("ddp", "zero1", "zero2", "zero3")
-NETWORKS = ("pet_vqgan", "performer")
+NETWORKS = ("pet_vqgan", "performer", "vqgan")
+
+
+class Listed(list):
+    def draw(self, draw):
+        return self[draw.index]
+
+
+def triplet(seed):
+    anchor, positive = (square_view(BScan(phantom(seed + more, False)[0]), 32) for more in (0, 100))
+    arrays = anchor | {"positive": positive["image"], "positive_roi": positive["roi"]}
+    return {name: torch.from_numpy(values)[None] for name, values in arrays.items()}
 
 
 def run(folder, network, engine, world, resume_from=None, *overrides):
     # Batches of 4 from 7 samples: steps cross epochs, and three ranks get unequal shares.
-    job = tiny_job(f"engine={engine}", "checkpoints.every_steps=2", *overrides)
+    job = load_job(
+        *(TINY_OCT if network == "vqgan" else TINY), [f"engine={engine}", "checkpoints.every_steps=2", *overrides]
+    )
     torch.manual_seed(0)
     if network == "performer":
         task, training = PerformerTask(job), job.performer.training
         samples = [{name: torch.randint(16, (96,)) for name in ("pet", "ct")} for _ in range(7)]
+    elif network == "vqgan":
+        task, training, samples = OctTask(job, 5), job.vqgan.training, [triplet(seed) for seed in range(7)]
     else:
         task, training = VqganTask(job, "pet"), job.pet_vqgan.training
         samples = [{"pet": torch.rand(16, 12, 32)} for _ in range(7)]
@@ -32,7 +52,7 @@ def run(folder, network, engine, world, resume_from=None, *overrides):
         shutil.copytree(resume_from / "checkpoints/step-000000002", folder / "checkpoints/step-000000002")
     world.barrier()
     context = StageContext(network, job, {}, folder, folder / "checkpoints", folder / "tensorboard", folder)
-    train(context, task, training, samples, samples[:1])
+    train(context, task, training, Listed(samples), Listed(samples[:1]))
     world.barrier()
     save_file(dict(task.named_buffers()), folder / f"buffers-{world.rank}.safetensors")
 

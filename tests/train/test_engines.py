@@ -45,7 +45,7 @@ def test_losses_and_weights_do_not_depend_on_ranks_or_engine(trained, network, e
     assert_close(losses(ours), losses(reference), **TOLERANCE)
     assert_close(state(ours), state(reference), **TOLERANCE)
     buffers = [load_file(ours / f"buffers-{rank}.safetensors") for rank in range(ranks)]
-    assert any(name.endswith(("codes", "projection")) for name in buffers[0])
+    assert any(name.endswith(("codes", "projection", "ratio")) for name in buffers[0])
     assert_close(buffers, buffers[:1] * ranks, atol=0, rtol=0)
 
 

@@ -1,9 +1,10 @@
 # Runs in about a minute on two cores, with no download: LPIPS, which needs pretrained weights, is off.
 vqgan:
   side: 96
-  network: {widths: [8, 16, 32, 32], residual_blocks: 1, codes: 64, dimension: 8}
+  network: {widths: [8, 16, 32, 32], residual_blocks: 1, norm_groups: 1, codes: 64, dimension: 8}
   discriminator: {width: 8, layers: 2}
   gan_warmup_share: 0.8
+  codebook_rate_ratio: 10
   loss: {lpips: 0, vq: 0.1, triplet: 0.01, adversarial: 0.05}
   training:
     steps: 500

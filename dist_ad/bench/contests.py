@@ -1,0 +1,79 @@
+"""What the benchmark compares: for each piece of work, our code, its peer, and the ways to tune the peer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dist_ad.bench import oct_scoring, peers, workloads
+from dist_ad.config.common import Runtime
+from dist_ad.models.runtime import Device
+
+Builder = Callable[[Any, Device], workloads.Work]
+#: A label, and what to time under which runtime.
+Setting = tuple[str, Builder, Runtime]
+PAPER = ("size=paper", "score.kind=kde", "intensity.suv_scale=linear")
+
+
+@dataclass(frozen=True)
+class Contest:
+    job: str
+    ours: Builder
+    describe: Callable[[Any], str]
+    peer_package: str
+    #: The peer as shipped, then each way to tune it. It is given the source of the Performer's native kernel.
+    peer: Callable[[Runtime, Path | None], Iterator[Setting]]
+    overrides: Sequence[str] = ()
+    #: The paper's networks on inputs that take seconds.
+    on_a_cpu: Sequence[str] = ()
+
+
+def _settings(shipped: Builder, tuned: Builder, label: str, runtime: Runtime, fp32_too: bool) -> Iterator[Setting]:
+    yield "as shipped", shipped, runtime.model_copy(update={"precision": "fp32", "compile": False})
+    for precision in sorted({"bf16" if Device.choose(runtime).bf16 else "fp32", *["fp32"] * fp32_too}):
+        for compiled in (False, True):
+            chosen = runtime.model_copy(update={"precision": precision, "compile": compiled})
+            yield f"{precision}, {label}{', compiled' if compiled else ''}", tuned, chosen
+
+
+def _convolutional(build: Callable[..., workloads.Work], runtime: Runtime, _: Path | None) -> Iterator[Setting]:
+    shipped, tuned = (partial(build, channels_last=choice) for choice in (False, True))
+    return _settings(shipped, tuned, "channels-last", runtime, fp32_too=False)
+
+
+def _performer(runtime: Runtime, kernel_source: Path | None) -> Iterator[Setting]:
+    on_gpu = Device.choose(runtime).place.type == "cuda"
+    shipped = partial(peers.performer_step, tf32=False, kernel_source=kernel_source if on_gpu else None)
+    tuned = partial(peers.performer_step, tf32=on_gpu, kernel_source=kernel_source)
+    return _settings(shipped, tuned, "native kernel" if kernel_source else "no native kernel", runtime, fp32_too=True)
+
+
+CONTESTS = {
+    "score": Contest(
+        "pet_performer",
+        workloads.score,
+        workloads.describe_score,
+        "monai",
+        partial(_convolutional, peers.score),
+        PAPER,
+        ["field_of_view.shape=48,48,48"],
+    ),
+    "performer_step": Contest(
+        "pet_performer",
+        workloads.performer_step,
+        workloads.describe_performer_step,
+        "performer_pytorch",
+        _performer,
+        PAPER,
+        # With more layers, performer-pytorch needs over 16 GB.
+        ["field_of_view.shape=128,128,64", "performer.network.layers=2"],
+    ),
+    "oct_score": Contest(
+        "oct_features",
+        oct_scoring.ours,
+        oct_scoring.describe,
+        "anomalib",
+        partial(_convolutional, oct_scoring.patchcore),
+    ),
+}
