@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dist_ad.errors import UserError, exit_with_message, raise_for_failed_cases
+from dist_ad.errors import UserError, exit_with_message, list_cases, raise_for_failed_cases
 from dist_ad.progress import start_logging
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app = typer.Typer(
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 Source = Annotated[Path, typer.Argument(metavar="SRC", help="A folder of scans, a manifest or a store.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="Scans to convert at once.")]
 Detections = Annotated[Path, typer.Argument(metavar="OUT", help="The folder that 'detect' wrote.")]
 
 
@@ -108,12 +109,45 @@ def shard(
     modality: Modality,
     source: Source,
     store: Annotated[Path, typer.Argument(help="The store to make, or to add to.")],
-    workers: Annotated[int | None, typer.Option(min=1, help="Scans to convert at once.")] = None,
+    workers: Workers = None,
+    part: Annotated[str, typer.Option(help="Do one part of the work, such as 3/8, or 'slurm' in a job array.")] = "1/1",
 ) -> None:
     """Convert scans into a store."""
-    cases = _part(modality, "store:find_cases")(source)
-    raise_for_failed_cases(_part(modality, "store:shard")(cases, store, workers))
-    print(f"{len(cases)} case(s) are in {store}")
+    from dist_ad.data.ledger import Part
+
+    own, cases = Part.parse(part), _part(modality, "store:find_cases")(source)
+    failures = _part(modality, "store:shard")(source, cases, store, workers, own)
+    print(f"Quality page: {store / 'quality.html'}")
+    raise_for_failed_cases(failures)
+    print(f"{len(cases)} case(s) are in {store}" if own.count == 1 else f"Part {own.index + 1} of {own.count} is done.")
+
+
+@app.command()
+def verify(store: Annotated[Path, typer.Argument(help="A store that 'shard' made.")]) -> None:
+    """Read every case of a store, and name any that is damaged or missing."""
+    from dist_ad.data.ledger import Ledger
+
+    markers = {"zarr.json": Modality.pet, "store.json": Modality.oct}
+    if not (modality := next((own for marker, own in markers.items() if (store / marker).is_file()), None)):
+        raise UserError(f"{store} is not a store: it has neither {' nor '.join(markers)}.")
+    count, faults = _part(modality, "store:verify")(store)
+    if refused := Ledger(store).refused():
+        print(f"{len(refused)} case(s) were refused at sharding.\n{list_cases(refused)}")
+    if faults:
+        raise UserError(f"{len(faults)} case(s) are damaged or missing.\n{list_cases(faults)}")
+    print(f"All {count} case(s) are whole.")
+
+
+@app.command()
+def convert(
+    source: Source,
+    out: Annotated[Path, typer.Argument(help="The folder for the NIfTI files.")],
+    workers: Workers = None,
+) -> None:
+    """Write each PET study as OUT/<case>/{SUV,CT,SEG}.nii.gz, every image on its own grid."""
+    from dist_ad.pet.convert import convert
+
+    print(f"{convert(source, out, workers)} case(s) are in {out}")
 
 
 @app.command()

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 DIGEST_LENGTH = 16
 MAX_NAME_BYTES = 150
+#: A file's name need not be valid UTF-8. The escapes that stand in for its odd bytes are valid in JSON.
+TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace"}
+OUR_MARKERS = ("detection.json", "zarr.json", "store.json")
 
 
 def _tree(path: Path) -> list[Path]:
@@ -81,7 +84,7 @@ def remove_drafts(folder: Path, *names: str) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, **TEXT)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -100,15 +103,17 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, An
         is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
         return f"'{value}" if is_formula else value
 
-    with replacing(path) as draft, draft.open("w", newline="", encoding="utf-8") as file:
+    with replacing(path) as draft, draft.open("w", newline="", **TEXT) as file:
         writer = csv.writer(file)
         writer.writerow(columns)
         writer.writerows([cell(row[column]) for column in columns] for row in rows)
 
 
 def check_format(what: str, found: object, supported: int) -> None:
-    if found != supported:
-        raise UserError(f"{what} has format version {found}, and this dist_ad reads {supported}. Upgrade dist_ad.")
+    if found not in range(1, supported + 1):
+        raise UserError(
+            f"{what} has format version {found}, and this dist_ad reads up to {supported}. Upgrade dist_ad."
+        )
 
 
 def digest(value: Any) -> str:
@@ -159,3 +164,19 @@ def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
             yield from visit(entry, ancestors | {real})
 
     return visit(root, frozenset())
+
+
+def files_under(path: Path) -> list[Path]:
+    return [file for _, own in walk(path) for file in own] if path.is_dir() else [path] * path.exists()
+
+
+def walk_inputs(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """Without the results and stores that lie among a user's scans."""
+    ours = None
+    for folder, files in walk(root):
+        if ours and folder.is_relative_to(ours):
+            continue
+        if any(file.name in OUR_MARKERS for file in files) and folder != root:
+            ours = folder
+        else:
+            yield folder, files

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import ClassVar, Self
 
-from dist_ad.files import write_json
+from dist_ad.files import TEXT, write_json
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def start_logging(file: Path | None = None, *, quiet: bool = False) -> None:
     logging.raiseExceptions = False
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(file, encoding="utf-8")
+        handler = logging.FileHandler(file, **TEXT)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         logger.addHandler(handler)
 

@@ -11,6 +11,8 @@ import pytest
 
 from dist_ad.config.load import load_job
 from dist_ad.distributed.launchers import free_port
+from dist_ad.oct import store as oct_store
+from dist_ad.pet import store as pet_store
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TINY = [str(REPOSITORY / "tests" / "tiny.yaml")]
@@ -35,6 +37,14 @@ def dist_ad(*arguments, status=0, **options):
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def shard_pet(source, store, *options):
+    return pet_store.shard(source, pet_store.find_cases(source), store, *options)
+
+
+def shard_oct(source, store, *options):
+    return oct_store.shard(source, oct_store.find_cases(source), store, *options)
 
 
 def only(paths):

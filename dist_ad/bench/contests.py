@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dist_ad.bench import oct_scoring, peers, workloads
+from dist_ad.bench import oct_scoring, peers, sharding, workloads
 from dist_ad.config.common import Runtime
 from dist_ad.models.runtime import Device
 
@@ -49,6 +49,16 @@ def _performer(runtime: Runtime, kernel_source: Path | None) -> Iterator[Setting
     return _settings(shipped, tuned, "native kernel" if kernel_source else "no native kernel", runtime, fp32_too=True)
 
 
+def _monai_sharding(runtime: Runtime, _: Path | None) -> Iterator[Setting]:
+    yield "as shipped", partial(sharding.monai, threads=False, align_first=True), runtime
+    for threads in (False, True):
+        yield (
+            f"{'a thread a core' if threads else 'one scan at a time'}, no reorienting",
+            partial(sharding.monai, threads=threads, align_first=False),
+            runtime,
+        )
+
+
 CONTESTS = {
     "score": Contest(
         "pet_performer",
@@ -69,6 +79,7 @@ CONTESTS = {
         # With more layers, performer-pytorch needs over 16 GB.
         ["field_of_view.shape=128,128,64", "performer.network.layers=2"],
     ),
+    "shard": Contest("pet_performer", sharding.ours, sharding.describe, "monai", _monai_sharding),
     "oct_score": Contest(
         "oct_features",
         oct_scoring.ours,

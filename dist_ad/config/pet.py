@@ -26,6 +26,8 @@ class Phantoms(Section):
 class PetData(Data):
     #: Train only on scans that are known to be free of lesions.
     normal_only: bool = False
+    #: null takes the one that most training scans state, or else FDG.
+    tracer: str | None = None
     phantoms: Phantoms = Phantoms()
 
 
@@ -33,10 +35,20 @@ class FieldOfView(Section):
     """The model's grid. Its axes run to the patient's right, front and head."""
 
     shape: Shape = (208, 168, 216)
-    spacing_mm: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (2.7, 2.7, 3.3)
+    #: null takes it from the training scans.
+    spacing_mm: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    #: none only centres the field on the body.
+    registration: Literal["affine", "none"] = "affine"
+
+    @property
+    def known_spacing_mm(self) -> tuple[float, float, float]:
+        assert self.spacing_mm, "the template stage settles it"
+        return self.spacing_mm
 
     @model_validator(mode="after")
-    def _fits_in_memory(self) -> Self:
+    def _is_usable(self) -> Self:
+        if self.registration == "none" and not self.spacing_mm:
+            raise ValueError("registration=none needs a spacing_mm")
         if math.prod(self.shape) > MAX_FIELD_OF_VIEW_VOXELS:
             raise ValueError(f"shape holds more than {MAX_FIELD_OF_VIEW_VOXELS:,} voxels")
         return self
@@ -147,10 +159,13 @@ class DetectOptions(Section):
 
     sampling: Sampling
     threshold: PositiveFloat
+    #: Scans that state another are refused. null accepts any.
+    tracer: str | None = None
     runtime: Runtime = Runtime()
 
 
 class PetResources(StageResources):
+    template: Resources = Resources()
     pet_vqgan: Resources = Resources()
     ct_vqgan: Resources = Resources()
     tokenise: Resources = Resources()

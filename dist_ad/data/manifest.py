@@ -10,6 +10,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
@@ -37,10 +38,21 @@ COLUMNS = {
     "axial_mm": (),
     "lateral_mm": (),
     "between_mm": (),
+    "series": ("petseries",),
+    "ct_series": (),
+    "structures": ("structure", "roi", "rois"),
+    "weight_kg": ("weight",),
+    "height_m": (),
+    "sex": (),
+    "dose_mbq": (),
+    "half_life_s": (),
+    "injection_time": (),
+    "suv_factor": (),
+    "tracer": (),
 }
 PATH_COLUMNS = ("image", "ct", "mask")
 NORMAL_WORDS = ("normal", "healthy", "control", "good", "negative")
-UNKNOWN_WORDS = ("unknown", "unlabelled", "unlabeled")
+UNKNOWN_WORDS = ("unknown", "unlabelled", "unlabeled", "unsorted", "unclassified", "ungraded", "ungradable")
 _BLANKS = ("", "-", "na", "n/a", "#n/a", "nan", "null")
 
 
@@ -71,6 +83,33 @@ class Row:
             self.manifest.parent / s for s in (text, *(unicodedata.normalize(f, text) for f in ("NFC", "NFD")))
         ]
         return Path(os.path.normpath(next(filter(os.path.exists, spellings), spellings[0])))
+
+    def relative(self, column: str) -> Path:
+        """The path as it is written, without its root."""
+        parts = Path(unicodedata.normalize("NFC", self.cells[column]).replace("\\", "/")).parts
+        return Path(*(part for part in parts if part not in ("/", "..", "~")))
+
+    def moment(self, column: str) -> str | None:
+        """As DICOM writes it: HHMMSS, after YYYYMMDD if a date is given."""
+        from dateutil.parser import parse
+
+        if (text := self.cells.get(column)) is None:
+            return None
+        if re.fullmatch(r"(\d{8})?([01]\d|2[0-3])[0-5]\d[0-5]\d(\.\d*)?", text):
+            return text.partition(".")[0]
+        try:
+            # Two defaults show whether the text has a date, and two orders whether that is plain.
+            orders = (False,) if re.match(r"\d{4}\D", text) else (False, True)
+            found = {
+                parse(text, default=datetime(y, 1, 1), ignoretz=True, dayfirst=d) for y in (1901, 1902) for d in orders
+            }
+        except (ValueError, OverflowError):
+            found = set()
+        if not found or ":" not in text:
+            raise self.error(f"the {column} '{text}' is not a time such as 09:30 or 2024-03-25 09:30:00.")
+        if min(found).year > 1902 and len(found) > 1:
+            raise self.error(f"in the {column} '{text}', the day or the month may come first. Write YYYY-MM-DD.")
+        return f"{min(found):%Y%m%d%H%M%S}" if min(found).year > 1902 else f"{min(found):%H%M%S}"
 
     def paths(self) -> list[Path]:
         return [path for column in PATH_COLUMNS if (path := self.path(column))]

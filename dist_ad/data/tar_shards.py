@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from dist_ad.errors import UserError
-from dist_ad.files import check_format, read_json, remove_drafts, replacing, write_json
+from dist_ad.files import check_format, read_json, replacing, write_json
 
 FORMAT_VERSION = 1
 #: The member that describes a sample. The index repeats it, so that listing a tar does not read it.
@@ -25,7 +25,7 @@ def index_path(tar: Path) -> Path:
 
 def _encode(name: str, value: Any) -> tuple[str, Any]:
     if name == RECORD:
-        return name, json.dumps(value, ensure_ascii=False).encode()
+        return name, json.dumps(value).encode()
     if name.endswith(".png"):
         Image.fromarray(value).save(content := io.BytesIO(), "png", compress_level=1)
         return name, content.getvalue()
@@ -44,7 +44,6 @@ def write_shard(tar: Path, samples: Iterable[tuple[str, Mapping[str, Any]]]) -> 
     """A sample's members are arrays, which are saved as PNG where the name says so, and perhaps a RECORD."""
     from webdataset import TarWriter
 
-    remove_drafts(tar.parent, tar.name, index_path(tar).name)
     records = {}
     with replacing(tar) as draft, draft.open("wb") as file, TarWriter(file, mtime=0) as writer:
         for key, members in samples:

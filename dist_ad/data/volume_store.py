@@ -1,13 +1,15 @@
 """Volumes in Zarr 3: a group for each case, and one file for each array. See docs/formats.md."""
 
 from collections.abc import Mapping
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from dist_ad.data.ledger import needs_marker
 from dist_ad.errors import UserError
-from dist_ad.files import check_format, read_json, remove_drafts, replacing, write_json
+from dist_ad.files import check_format, read_json, replacing, write_json
 
 FORMAT_VERSION = 1
 CHUNK_SIDE = 128
@@ -15,11 +17,36 @@ ATTRIBUTE = "dist_ad"
 
 
 def _attributes(group: Path) -> dict[str, Any]:
+    if not (group / "zarr.json").is_file():
+        raise UserError(f"{group} is damaged: it has no zarr.json. Delete it and shard again.")
     return read_json(group / "zarr.json").get("attributes", {}).get(ATTRIBUTE, {})
 
 
-def _write_group(group: Path, attributes: Mapping[str, Any]) -> None:
-    write_json(group / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {ATTRIBUTE: attributes}})
+def _axis_names(record: Mapping[str, Any]) -> list[str] | None:
+    """x, y and z for the axes that lie nearest to the patient's right, front and head."""
+    if "affine" not in record:
+        return None
+    directions = abs(np.array(record["affine"])[:3, :3])
+    order = max(permutations(range(3)), key=lambda rows: (directions / directions.sum(0))[rows, range(3)].sum())
+    return ["xyz"[row] for row in order]
+
+
+def _for_viewers(record: Mapping[str, Any]) -> dict[str, Any]:
+    """OME-Zarr 0.5, which can state a voxel's size but not its orientation."""
+    if not (names := _axis_names(record)):
+        return {}
+    axes = [{"name": name, "type": "space", "unit": "millimeter"} for name in names]
+    scale = [{"type": "scale", "scale": np.linalg.norm(np.array(record["affine"])[:3, :3], axis=0).tolist()}]
+    images = [
+        {"name": n, "axes": axes, "datasets": [{"path": n, "coordinateTransformations": scale}]}
+        for n in record["arrays"]
+    ]
+    return {"ome": {"version": "0.5", "multiscales": images}}
+
+
+def _write_group(group: Path, record: Mapping[str, Any]) -> None:
+    attributes = {ATTRIBUTE: record} | _for_viewers(record)
+    write_json(group / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attributes})
 
 
 def is_store(path: Path) -> bool:
@@ -38,9 +65,7 @@ class VolumeStore:
 
     @classmethod
     def open_or_create(cls, root: Path, content: str) -> Self:
-        if not is_store(root):
-            if root.exists() and any(not entry.name.startswith(".") for entry in root.iterdir()):
-                raise UserError(f"{root} holds other files. Give a new or empty folder for the store.")
+        if needs_marker(root, "zarr.json"):
             _write_group(root, {"format_version": FORMAT_VERSION, "content": content})
         return cls(root, content)
 
@@ -57,7 +82,6 @@ class VolumeStore:
         import zarr
         from zarr.codecs import BloscCodec, Crc32cCodec
 
-        remove_drafts(self.root, case)
         with replacing(self.root / case) as draft:
             for name, values in arrays.items():
                 counts = [-(-side // CHUNK_SIDE) for side in values.shape]
@@ -66,11 +90,15 @@ class VolumeStore:
                     draft / name,
                     data=values,
                     chunks=chunks,
+                    dimension_names=_axis_names(record),
                     shards=tuple(chunk * count for chunk, count in zip(chunks, counts, strict=True)),
                     compressors=[BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"), Crc32cCodec()],
                     config={"write_empty_chunks": True},
                 )
             _write_group(draft, {**record, "arrays": list(arrays)})
+
+    def amend(self, case: str, record: Mapping[str, Any]) -> None:
+        _write_group(self.root / case, record)
 
     def read(self, case: str, name: str) -> np.ndarray:
         import zarr
@@ -81,5 +109,5 @@ class VolumeStore:
             if not (folder / "c/0/0/0").stat().st_size:
                 raise ValueError("its data file is empty")
             return np.asarray(zarr.open_array(folder, mode="r")[...])
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, TypeError, KeyError) as error:
             raise UserError(f"{folder} is damaged ({error}). Delete {folder.parent} and shard again.") from error

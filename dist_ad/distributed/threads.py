@@ -1,34 +1,86 @@
-"""Work on many cases over this process's cores. Decompression and NumPy release the GIL, so threads scale."""
+"""Work on many cases over this machine's cores."""
 
+import logging
+import multiprocessing
 import os
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import signal
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
 
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
 from dist_ad.progress import Progress
 
+log = logging.getLogger(__name__)
+
 #: Each worker holds a whole scan in memory.
 MOST_WORKERS = 8
+#: With fewer cases than this for each worker, processes take longer to start than they save.
+CASES_WORTH_A_PROCESS = 6
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def for_each(title: str, work: Mapping[str, Callable[[], object]], workers: int | None = None) -> dict[str, str]:
-    """Do each case's work, and return the cause of each failure. A bad case does not stop the others."""
-    failures = {}
-    pool = ThreadPoolExecutor(workers or min(cores(), MOST_WORKERS))
+def _serve_parent() -> None:
+    """The parent alone answers signals, and no worker outlives it."""
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+        os._exit(1)
+
+    for number in (signal.SIGINT, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+def _pool(workers: int, in_processes: bool) -> Executor:
+    if in_processes:
+        return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _serve_parent)
+    return ThreadPoolExecutor(workers)
+
+
+def _alone(function: Callable[[], Sequence[str] | None]) -> Sequence[str] | None:
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1, "blas"):
+        return function()
+
+
+def for_each(
+    title: str, work: Mapping[str, Callable[[], Sequence[str] | None]], workers: int | None = None, apart: bool = False
+) -> dict[str, str]:
+    """Do each case's work, which may return warnings. Returns the cause of each failure; the other cases finish.
+
+    Threads suit work that is mostly decompression and NumPy. `apart` allows processes, for work that is mostly Python.
+    """
+    from threadpoolctl import threadpool_limits
+
+    failures, workers = {}, workers or min(cores(), MOST_WORKERS)
+    in_processes = apart and workers > 1 and len(work) >= CASES_WORTH_A_PROCESS * workers
+    pool = _pool(workers, in_processes)
     try:
-        results = {case: pool.submit(function) for case, function in work.items()}
-        with Progress(title, len(work)) as progress:
+        # The workers fill the cores, so a matrix product must not start more threads.
+        with (
+            threadpool_limits(1 if min(workers, len(work)) > 1 else None, "blas"),
+            Progress(title, len(work)) as progress,
+        ):
+            results = {
+                case: pool.submit(_alone, job) if in_processes else pool.submit(job) for case, job in work.items()
+            }
             for case, result in stop.between(results.items()):
                 try:
-                    result.result()
+                    for warning in result.result() or ():
+                        log.warning(f"{case}: {warning}")
                 except UserError as error:
                     failures[case] = str(error)
                 progress.advance()
+    except BrokenExecutor as error:
+        advice = "Finished cases are kept. If it ran out of memory, try fewer --workers."
+        raise UserError(f"A worker died at about case {progress.done + 1} of {len(work)}. {advice}") from error
     finally:
         pool.shutdown(cancel_futures=True)
     return failures

@@ -1,21 +1,49 @@
 """Reading and writing NIfTI."""
 
+import math
 import zlib
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import nibabel as nib
 import numpy as np
+from isal import igzip, isal_zlib
 from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
 from dist_ad.errors import UserError
 from dist_ad.imaging.volume import Volume, check_size
 
+DamagedGzip = cast(type[Exception], isal_zlib.error)
+MOST_GZIP_RATIO = 1032
+READ_BYTES = 1 << 22
 MM_PER_UNIT = {"meter": 1000, "micron": 0.001}
 
 
-def read_nifti(path: Path) -> Volume:
+def is_nifti(path: Path) -> bool:
+    return path.name.lower().endswith((".nii", ".nii.gz"))
+
+
+def _voxels(path: Path, proxy: Any, as_stored: bool) -> np.ndarray:
+    """As nibabel would read them, with a decompressor that is about three times as fast."""
+    size, is_packed = math.prod(proxy.shape) * proxy.dtype.itemsize, path.name.lower().endswith(".gz")
+    if size > path.stat().st_size * (MOST_GZIP_RATIO if is_packed else 1):
+        raise EOFError(f"its header claims {size:,} bytes of voxels")
+    voxels = np.empty(proxy.shape, proxy.dtype, order="F")
+    with (igzip.open if is_packed else open)(path, "rb") as file:
+        file.seek(proxy.offset)
+        flat = voxels.reshape(-1, order="F").view(np.uint8).data
+        if sum(file.readinto(flat[start : start + READ_BYTES]) for start in range(0, size, READ_BYTES)) < size:
+            raise EOFError("it ends before its last voxel")
+        # Reaching the end checks the checksum.
+        file.read(1 << 16)
+    if (proxy.slope, proxy.inter) != (1, 0):
+        return (voxels * proxy.slope + proxy.inter).astype(np.float32)
+    return voxels if as_stored and voxels.dtype in (np.int16, np.uint8) else voxels.astype(np.float32, copy=False)
+
+
+def read_nifti(path: Path, as_stored: bool = False) -> Volume:
+    """As float32, unless `as_stored` lets small integers stay."""
     try:
         image = cast(nib.Nifti1Image, nib.load(path))
         shape = image.shape
@@ -28,8 +56,17 @@ def read_nifti(path: Path) -> Volume:
         affine[:3] *= MM_PER_UNIT.get(image.header.get_xyzt_units()[0], 1)
         if not np.isfinite(affine).all() or abs(np.linalg.det(affine)) < 1e-9:
             raise UserError(f"{path} has an affine that cannot be inverted.")
-        return Volume(image.get_fdata(dtype=np.float32).reshape(shape[:3]), affine)
-    except (ImageFileError, HeaderDataError, EOFError, OSError, ValueError, TypeError, zlib.error) as error:
+        return Volume(_voxels(path, image.dataobj, as_stored).reshape(shape[:3], order="F"), affine)
+    except (
+        ImageFileError,
+        HeaderDataError,
+        EOFError,
+        OSError,
+        ValueError,
+        TypeError,
+        zlib.error,
+        DamagedGzip,
+    ) as error:
         raise UserError(f"{path} is not a whole NIfTI file: {error}") from error
 
 
@@ -38,4 +75,4 @@ def write_nifti(path: Path, volume: Volume) -> None:
     image = nib.Nifti1Image(voxels, volume.affine)
     image.set_qform(volume.affine, "aligned")
     image.header.set_xyzt_units("mm")
-    nib.save(image, path)
+    path.write_bytes(igzip.compress(image.to_bytes(), compresslevel=1, mtime=0))

@@ -57,9 +57,20 @@ def _spacing(axial: Any, lateral: Any, between: Any) -> Spacing | None:
     return float(axial), float(lateral), float(between) if 0 < float(between or 0) < 1 else None
 
 
+def _read_deep_colour(path: Path, is_mask: bool) -> Stack:
+    """Pillow keeps only the upper 8 of 16 bits."""
+    import SimpleITK
+
+    colours = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path))[..., :3]
+    grey = colours.max(-1) if is_mask else colours.mean(-1).round().astype(colours.dtype)
+    return Stack(list(grey.reshape(-1, *grey.shape[-2:])))
+
+
 def _read_picture(path: Path, is_mask: bool) -> Stack:
     with Image.open(path, formats=["jpeg", "png", "tiff", "bmp"]) as image:
         _check_shape(path, _pages(path), image.height, image.width)
+        if image.mode.startswith("RGB") and ";16" in str(image.tile[0].args):
+            return _read_deep_colour(path, is_mask)
         frames = []
         for page in ImageSequence.Iterator(image) if image.format == "TIFF" else [image]:
             _check_shape(path, 1, page.height, page.width)
@@ -68,7 +79,7 @@ def _read_picture(path: Path, is_mask: bool) -> Stack:
             else:
                 frames.append(np.array(page.convert("RGB")).max(2) if is_mask else np.array(page.convert("L")))
         # JPEG rings round a mask's edges.
-        return Stack([frame > 127 for frame in frames] if is_mask and image.format == "JPEG" else frames)
+        return Stack([frame > frame.max() / 2 for frame in frames] if is_mask and image.format == "JPEG" else frames)
 
 
 def _pages(path: Path) -> int:
@@ -191,7 +202,10 @@ def _read(path: Path, is_mask: bool) -> Stack:
 
 def read_masks(path: Path) -> list[np.ndarray]:
     """Every class counts as lesion."""
-    return [frame > 0 for frame in _read(path, is_mask=True).frames]
+    masks = [frame > 0 for frame in _read(path, is_mask=True).frames]
+    if any(mask.mean() > 0.75 for mask in masks):
+        raise UserError(f"The mask {path} marks nearly everything. Its background must be 0, or black.")
+    return masks
 
 
 def read_scans(path: Path) -> Stack:

@@ -19,6 +19,11 @@ def _axis_weights(source: int, target: int, step: float, start: float) -> np.nda
     return (weights / weights.sum(1, keepdims=True).clip(min=1e-12)).astype(np.float32)
 
 
+def is_parallel(source: Grid, grid: Grid) -> bool:
+    matrix = (np.linalg.inv(source.affine) @ grid.affine)[:3, :3]
+    return bool((abs(matrix - np.diag(matrix.diagonal())) @ grid.shape).max() < ROUNDING)
+
+
 def resample(volume: Volume, grid: Grid, outside: float = 0) -> np.ndarray:
     """Interpolate onto `grid` as float32, averaging where its voxels are larger."""
     volume = volume.aligned_with(grid.affine[:3, :3])
@@ -27,7 +32,7 @@ def resample(volume: Volume, grid: Grid, outside: float = 0) -> np.ndarray:
     to_source = np.linalg.inv(volume.affine) @ grid.affine
     matrix, start = to_source[:3, :3], to_source[:3, 3]
     voxels = np.subtract(volume.voxels, outside, dtype=np.float32, order="C")
-    if (abs(matrix - np.diag(matrix.diagonal())) @ grid.shape).max() < ROUNDING:
+    if is_parallel(volume.grid, grid):
         # Parallel axes make three matrix products, many times faster than the general case.
         for axis in range(3):
             weights = _axis_weights(voxels.shape[0], grid.shape[axis], matrix[axis, axis], start[axis])
@@ -40,6 +45,14 @@ def resample(volume: Volume, grid: Grid, outside: float = 0) -> np.ndarray:
         voxels *= ndimage.affine_transform(inside, matrix, start, grid.shape, order=0, mode="grid-constant")
     voxels += outside
     return voxels
+
+
+def coarser(grid: Grid, spacing_mm: np.ndarray) -> Grid:
+    """The same box in voxels of about this size, or in its own where those are larger."""
+    shape = np.minimum((grid.shape * grid.spacing_mm / spacing_mm).round().clip(min=1), grid.shape).astype(int)
+    scaling = np.diag([*(grid.shape / shape), 1.0])
+    scaling[:3, 3] = (grid.shape / shape - 1) / 2
+    return Grid(tuple(shape.tolist()), grid.affine @ scaling)
 
 
 def resample_mask(mask: Volume, grid: Grid) -> np.ndarray:

@@ -1,15 +1,17 @@
 """From a PET series' rescaled values to body-weight SUV. A missing fact is refused by name, never guessed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
 import numpy as np
 from pydicom.dataset import Dataset
 from pydicom.valuerep import DA, DT, TM
 
 from dist_ad.errors import UserError
+from dist_ad.imaging.tracers import identify
 
 PHILIPS_SUV_FACTOR = (0x7053, 0x1000)
 PHILIPS_BQML_FACTOR = (0x7053, 0x1009)
@@ -19,6 +21,24 @@ LEAST_DOSE_BQ = 1e5
 MOST_WEIGHT_KG = 700
 #: More decay than this between injection and scan means that a date or time is wrong.
 MOST_HALF_LIVES = 10
+#: A manifest's columns, with the keyword that each stands for and the factor to that keyword's units.
+SUPPLIED = {
+    "weight_kg": ("PatientWeight", 1),
+    "height_m": ("PatientSize", 1),
+    "sex": ("PatientSex", 1),
+    "dose_mbq": ("RadionuclideTotalDose", 1e6),
+    "half_life_s": ("RadionuclideHalfLife", 1),
+    "injection_time": ("RadiopharmaceuticalStartTime", 1),
+}
+#: The units of Enhanced PET, as the classic Units and SUVType.
+ENHANCED_UNITS = {
+    "bq/ml": ("BQML", None),
+    "g/ml{suvbw}": ("GML", "BW"),
+    "{suvbw}g/ml": ("GML", "BW"),
+    "g/ml{suvlbm}": ("GML", "LBM"),
+    "g/ml{suvibw}": ("GML", "IBW"),
+    "cm2/ml{suvbsa}": ("CM2ML", "BSA"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +53,21 @@ def _positive(header: Dataset, keyword: str) -> float:
     if value in (None, "") or not 0 < float(value) < math.inf:
         raise UserError(f"SUV needs {keyword}, which is missing or not positive.")
     return float(value)
+
+
+def _tracer(header: Dataset) -> Dataset:
+    if not header.get("RadiopharmaceuticalInformationSequence"):
+        header.RadiopharmaceuticalInformationSequence = [Dataset()]
+    return header.RadiopharmaceuticalInformationSequence[0]
+
+
+def tracer_of(header: Dataset) -> str | None:
+    tracer = _tracer(header)
+    names = [
+        tracer.get("Radiopharmaceutical"),
+        *(c.get("CodeMeaning") for c in tracer.get("RadiopharmaceuticalCodeSequence", [])),
+    ]
+    return identify(" ".join(map(str, filter(None, names))), float(tracer.get("RadionuclideHalfLife") or 0))
 
 
 def _weight_kg(header: Dataset) -> float:
@@ -67,6 +102,8 @@ def _mean_count_time(header: Dataset, decay_rate: float) -> datetime:
 
 def _scan_start(headers: Sequence[Dataset], decay_rate: float) -> tuple[datetime, str]:
     header = headers[0]
+    if text := header.get("DecayCorrectionDateTime"):
+        return _date_time(str(text).strip()), "the stated time of its decay correction"
     if str(header.get("Manufacturer", "")).upper().startswith("GE") and (text := _private_text(header, GE_SCAN_TIME)):
         return _date_time(text), "GE's scan time"
     series = _moment(header, "Series")
@@ -92,7 +129,7 @@ def _seconds_since_injection(tracer: Dataset, moment: datetime) -> float:
 
 def _from_activity(headers: Sequence[Dataset]) -> SuvConversion:
     header = headers[0]
-    tracer = (header.get("RadiopharmaceuticalInformationSequence") or [Dataset()])[0]
+    tracer = _tracer(header)
     dose = _positive(tracer, "RadionuclideTotalDose")
     factor = 1000 * _weight_kg(header) / (dose if dose >= LEAST_DOSE_BQ else dose * 1e6)
     correction = header.get("DecayCorrection")
@@ -157,8 +194,49 @@ def _convert(headers: Sequence[Dataset]) -> SuvConversion:
     raise UserError(f"There is no SUV for Units {units!r}. Use the attenuation-corrected series in BQML.")
 
 
-def suv_conversion(headers: Sequence[Dataset]) -> SuvConversion:
+def _restate_times(header: Dataset) -> None:
+    """A multi-frame file names a frame's times otherwise than a slice does."""
+    if text := header.get("FrameAcquisitionDateTime"):
+        header.AcquisitionDate, header.AcquisitionTime = f"{_date_time(str(text)):%Y%m%d %H%M%S.%f}".split()
+    if milliseconds := header.get("FrameAcquisitionDuration"):
+        header.ActualFrameDuration = round(milliseconds)
+
+
+def _as_classic(header: Dataset) -> None:
+    """Restate an Enhanced PET frame's units and decay under the keywords of a classic slice."""
+    codes = header.get("MeasurementUnitsCodeSequence") or [Dataset()]
+    stated = str(codes[0].get("CodeValue") or header.get("RescaleType") or "")
+    header.Units, header.SUVType = ENHANCED_UNITS.get(stated.lower(), (stated.upper()[:16], None))
+    if header.DecayCorrected == "NO":
+        header.DecayCorrection = "NONE"
+    elif header.get("DecayCorrectionDateTime"):
+        header.DecayCorrection = "START"
+    elif header.Units == "BQML":
+        raise UserError("SUV needs DecayCorrectionDateTime, which is missing.")
+
+
+def _supply(header: Dataset, facts: Mapping[str, Any]) -> None:
+    for column in facts.keys() & SUPPLIED.keys():
+        (keyword, factor), value = SUPPLIED[column], facts[column]
+        if column == "injection_time":
+            _tracer(header).pop("RadiopharmaceuticalStartDateTime", None)
+            keyword = keyword if len(value) == len("HHMMSS") else "RadiopharmaceuticalStartDateTime"
+        text = value if isinstance(value, str) else f"{value * factor:.10g}"
+        setattr(_tracer(header) if keyword.startswith("Radio") else header, keyword, text)
+
+
+def suv_conversion(headers: Sequence[Dataset], facts: Mapping[str, Any] | None = None) -> SuvConversion:
+    """`facts` come from a manifest, and outrank the headers."""
     try:
+        for header in headers:
+            _restate_times(header)
+            if "Units" not in header and "DecayCorrected" in header:
+                _as_classic(header)
+        _supply(headers[0], facts or {})
         return _convert(headers)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise UserError(f"A time or number that SUV needs is malformed: {error}") from error
+    except UserError as error:
+        column = next((column for column, (keyword, _) in SUPPLIED.items() if keyword in str(error)), "suv_factor")
+        column = "injection_time" if "injection" in str(error) else column
+        raise UserError(f"{error} A manifest's {column} can supply it.") from error

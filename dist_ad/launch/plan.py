@@ -18,6 +18,7 @@ from dist_ad.launch.run_folder import RunFolder
 from dist_ad.stage import Stage
 
 PLAN = "plan.json"
+FORMAT_VERSION = 2
 
 
 def run_folder(root: Path) -> Path:
@@ -106,18 +107,22 @@ class Plan:
             write_text(run.root / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
             stages = [asdict(replace(stage, check=None)) for stage in run.stages.values()]
             variants[label] = {"settings": settings, "stages": stages}
-        write_json(self.root / PLAN, {"code": code.name, "variants": variants})
+        write_json(self.root / PLAN, {"format_version": FORMAT_VERSION, "code": code.name, "variants": variants})
         return code
 
     @classmethod
     def thaw(cls, root: Path) -> Self:
         try:
+            frozen = read_json(run_folder(root) / PLAN)
+            # Runs of format 1 have no template, and their checkpoints still make a model.
+            for variant in frozen["variants"].values() if "format_version" not in frozen else ():
+                variant["settings"]["field_of_view"]["registration"] = "none"
             variants = {
                 label: (
                     JOBS[variant["settings"]["job"]].model_validate(variant["settings"]),
                     [Stage(**stage) for stage in variant["stages"]],
                 )
-                for label, variant in read_json(run_folder(root) / PLAN)["variants"].items()
+                for label, variant in frozen["variants"].items()
             }
         except (ValidationError, TypeError, KeyError) as error:
             raise UserError(

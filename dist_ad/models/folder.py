@@ -47,10 +47,14 @@ class Model(nn.Module):
         super().__init__()
         self.settings = settings
 
+    @staticmethod
+    def settings_of(description: dict[str, Any]) -> dict[str, Any]:
+        return flatten(description["settings"])
+
     @classmethod
     def load(cls, folder: Path) -> tuple[Self, dict[str, Any]]:
         description = read_description(folder, cls.KIND)
-        model = cls(build(cls.SETTINGS, flatten(description["settings"])))
+        model = cls(build(cls.SETTINGS, cls.settings_of(description)))
         load_weights(model, folder / WEIGHTS)
         return model.eval(), description
 

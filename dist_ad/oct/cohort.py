@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 def divide(cases: Sequence[Case], data: Data) -> dict[str, list[Case]]:
     """Training keeps the normal scans alone."""
     splits = assign_splits(cases, data.val_share, data.test_share)
+    if len({case.patient for case in cases}) == len(cases) and not any(case.split for case in cases):
+        log.warning("Each scan is taken to be of another patient. If that is not so, give the patients in a manifest.")
     labels = {case.label for case in splits["train"]}
     if labels == {"unknown"}:
         log.warning("No training scan has a class or a mask, so all are taken to be normal.")

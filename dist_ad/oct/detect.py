@@ -1,7 +1,7 @@
 """Scores B-scans with a trained model. Ranks divide the scans, and a rerun does only the missing ones."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dist_ad.config.load import build, parse_overrides
@@ -20,7 +20,13 @@ from dist_ad.progress import Progress
 log = logging.getLogger(__name__)
 
 
-def detect(model: Path, entries: Sequence[Entry], out: Path, overrides: Sequence[str] = ()) -> Results:
+def detect(
+    model: Path,
+    entries: Sequence[Entry],
+    out: Path,
+    overrides: Sequence[str] = (),
+    on_failures: Callable[[dict[str, str]], None] = raise_for_failed_cases,
+) -> Results:
     detector, description = detector_class(read_kind(model)).load(model)
     own = {key: description[key] for key in ("threshold", "pixel_threshold")}
     options, ranks = build(DetectOptions, own | parse_overrides(DetectOptions, overrides)), world.current()
@@ -46,5 +52,5 @@ def detect(model: Path, entries: Sequence[Entry], out: Path, overrides: Sequence
     finally:
         if ranks.is_main:
             results.write_scores(entries)
-    raise_for_failed_cases(failures)
+    on_failures(failures)
     return results

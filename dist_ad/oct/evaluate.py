@@ -1,5 +1,6 @@
 """Compares the results of `detect` with the scans' labels and masks."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from dist_ad.oct.results import Results, by_volume, volume_score
 from dist_ad.oct.roi import white_border
 from dist_ad.oct.scan import Entry
 from dist_ad.progress import Progress
+
+log = logging.getLogger(__name__)
 
 #: What each figure is called when shown to a person.
 TITLES = {
@@ -66,11 +69,19 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
             if not entry or array_digest((scan := entry.read()).pixels) != result["image"]:
                 raise UserError(
                     f"The input of {result['case']} ({result['source']}) is not among the given scans, or it has "
-                    "changed. Give the folder that was scored, or run 'dist-ad detect' on it again."
+                    "changed. Give the folder that was scored, or delete that case's results."
                 )
             if scan.label != "unknown":
                 grey = float(np.median(scan.pixels[~white_border(scan.pixels)]))
-                labelled.append(result | {"abnormal": scan.label == "lesions", "patient": entry.patient, "grey": grey})
+                labelled.append(
+                    result
+                    | {
+                        "abnormal": scan.label == "lesions",
+                        "patient": entry.patient,
+                        "grey": grey,
+                        "position": entry.position,
+                    }
+                )
             if scan.mask is not None:
                 pixels.add(values := results.map(result["case"]), scan.mask)
                 overlap += int(np.count_nonzero(scan.mask & (values >= threshold)))
@@ -80,12 +91,17 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
             elif scan.label == "normal":
                 normal_cases.append(result)
             progress.advance()
+    if len(entries) > len(every):
+        log.warning(
+            f"{len(entries) - len(every)} of the {len(entries)} scans have no result, and are not in the figures."
+        )
     # Without a lesion there are no pixel figures, and no need to read these maps.
     for result in stop.between(normal_cases if case_dice else []):
         pixels.add(values := results.map(result["case"]), np.zeros(values.shape, bool))
         marked += result["area_pixels"]
     return {
         "scans": len(every),
+        "scans_without_result": len(entries) - len(every),
         "threshold": results.recipe["threshold"],
         "pixel_threshold": threshold,
         **_scan_figures(labelled),

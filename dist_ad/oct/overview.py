@@ -1,4 +1,4 @@
-"""A small picture of a B-scan beside its map."""
+"""Small pictures of a B-scan: beside its map, and with its ROI."""
 
 import numpy as np
 from PIL import Image
@@ -6,6 +6,7 @@ from scipy import ndimage
 
 from dist_ad.oct.roi import resize
 from dist_ad.oct.scan import BScan
+from dist_ad.report.quality import Tile, thumbnail
 
 WIDTH = 448
 FOUND, TRUE = (255, 110, 20), (40, 225, 210)
@@ -17,12 +18,24 @@ def heat(grey: np.ndarray, values: np.ndarray, threshold: float) -> np.ndarray:
     return np.stack([grey + share * (colour - grey) for colour in FOUND], -1).astype(np.uint8)
 
 
+def _outline(picture: np.ndarray, region: np.ndarray | None, colour: tuple[int, int, int]) -> None:
+    if region is not None:
+        region = resize(region, picture.shape[:2])
+        picture[region & ~ndimage.binary_erosion(region)] = colour
+
+
 def overview(scan: BScan, values: np.ndarray, threshold: float) -> Image.Image:
     rows, columns = scan.pixels.shape
     shape = int(np.clip(WIDTH * rows / columns, WIDTH / 2, WIDTH * 0.8)), WIDTH
     grey = resize(scan.pixels, shape)
     coloured = heat(grey, resize(values, shape), threshold)
-    if scan.mask is not None:
-        truth = resize(scan.mask, shape)
-        coloured[truth & ~ndimage.binary_erosion(truth)] = TRUE
+    _outline(coloured, scan.mask, TRUE)
     return Image.fromarray(np.hstack([np.stack([grey.astype(np.uint8)] * 3, -1), coloured]))
+
+
+def tile(name: str, scan: BScan) -> Tile:
+    picture = np.stack([resize(scan.pixels, (160, 224)).astype(np.uint8)] * 3, -1)
+    _outline(picture, scan.roi, FOUND)
+    _outline(picture, scan.mask, TRUE)
+    facts = {"Size": "{1} x {0}".format(*scan.pixels.shape), "Label": scan.label}
+    return Tile(name, thumbnail(picture, (224, 160)), facts)

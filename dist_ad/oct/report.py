@@ -28,6 +28,7 @@ def write_report(path: Path, results: Results, metrics: dict[str, Any]) -> None:
         about[title] = f"{recipe[key]:.4g}, {origin if recipe[key] == model[key] else 'given'}"
     if figures := summary(metrics, TITLES):
         scans = f"{metrics['abnormal_scans']} abnormal, {metrics['normal_scans']} normal"
+        scans += f"; {metrics['scans_without_result']} more have no result" * bool(metrics["scans_without_result"])
         figures = {"Scans": f"{metrics['data']}: {scans}"} | figures
     ranked = sorted(results.all(), key=lambda result: -result["score"])
     cards = [_card(results, result, metrics.get("dice_by_case", {}).get(result["case"])) for result in ranked]

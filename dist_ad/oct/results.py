@@ -30,8 +30,6 @@ VOLUME_COLUMNS = (
     "en_face_area_mm2",
     "volume_mm3",
 )
-#: A volume scores as high as it does over this many B-scans in a row, so that one odd B-scan does not flag it.
-RUN_LENGTH = 3
 
 
 def _write_map(path: Path, values: np.ndarray) -> None:
@@ -39,7 +37,8 @@ def _write_map(path: Path, values: np.ndarray) -> None:
 
 
 def volume_score(scores: Sequence[float]) -> float:
-    length = RUN_LENGTH if len(scores) > 4 * RUN_LENGTH else 1
+    """As high as it scores over a few B-scans in a row, so that one odd B-scan among many does not flag it."""
+    length = 1 if len(scores) < 4 else 2 if len(scores) < 20 else 3
     return float(np.lib.stride_tricks.sliding_window_view(np.array(scores), length).min(1).max())
 
 
@@ -104,8 +103,10 @@ class Results(ResultsFolder):
         current = self.current(entries)
         write_csv(self.root / "scores.csv", SCORE_COLUMNS, current)
         # Part of a volume would pass for the whole, with too low a score.
-        done = {result["case"] for result in current}
+        done, given = {result["case"]: result for result in current}, {entry.volume for entry in entries}
         partial = {entry.volume for entry in entries if entry.name not in done}
-        rows = [self._write_volume(name, own) for name, own in by_volume(current).items() if name not in partial]
+        members = [done[e.name] | {"position": e.position} for e in entries if e.volume not in partial]
+        members += [result for result in current if result["volume"] not in given]
+        rows = [self._write_volume(name, own) for name, own in by_volume(members).items()]
         if rows or (self.root / "volumes.csv").exists():
             write_csv(self.root / "volumes.csv", VOLUME_COLUMNS, rows)

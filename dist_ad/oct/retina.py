@@ -123,7 +123,7 @@ def find_retina(pixels: np.ndarray) -> Retina:
     baseline, thickness = _trace(image, rows)
     relative = np.quantile(thickness, 0.35) / THICKNESS
     if not PLAUSIBLE_THICKNESS[0] < relative < PLAUSIBLE_THICKNESS[1]:
-        rows = round(rows * np.sqrt(np.clip(relative, *PLAUSIBLE_THICKNESS)) / max(relative, 0.3))
+        rows = round(rows * np.clip(relative, 0.95, 1.15) / max(relative, 0.3))
         baseline, thickness = _trace(image, rows)
     baseline, thickness = (resize(curve[None], (1, COLUMNS))[0] for curve in (baseline, thickness))
 

@@ -2,26 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from dist_ad.config.section import absolute
-from dist_ad.data.manifest import is_manifest
+from dist_ad.data.ledger import WHOLE, Ledger, Part, needs_marker
 from dist_ad.data.splits import Case
-from dist_ad.data.tar_shards import RECORD, TarShards, write_shard
+from dist_ad.data.tar_shards import RECORD, TarShards, index_path, write_shard
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError
-from dist_ad.files import array_digest, check_format, digest, read_json, write_json
+from dist_ad.files import array_digest, check_format, digest, read_json, remove, write_json
+from dist_ad.oct.overview import tile
 from dist_ad.oct.roi import gabor_roi, without_border
 from dist_ad.oct.scan import BScan, Entry
+from dist_ad.report.quality import write_quality_page
 
 FORMAT_VERSION = 1
 CONTENT = "OCT B-scans"
 MARKER = "store.json"
 #: A tar is the unit of resuming, and of dividing the work.
 SCANS_PER_TAR = 128
+MOST_SHOWN = 200
 _IDENTITY = ("name", "source", "frame", "stamp", "annotation_stamp", "patient", "split", "label", "volume", "position")
 
 
@@ -51,11 +53,20 @@ class BScanStore:
     def record(self, name: str) -> dict[str, Any]:
         return self.shards.records[self._places[name]]
 
+    def tar_of(self, name: str) -> Path:
+        return self.shards.tar_of(self._places[name])
+
+    def check(self, name: str) -> None:
+        self.scan(name)
+
     def scan(self, name: str) -> BScan:
-        place, record = self._places[name], self.record(name)
-        arrays = self.shards[place]
+        record, advice = self.record(name), "Delete that tar and shard again."
+        try:
+            arrays = self.shards[self._places[name]]
+        except UserError as error:
+            raise UserError(f"{error} {advice}") from error
         if {member: array_digest(values) for member, values in arrays.items()} != record["digests"]:
-            raise UserError(f"{self.shards.tar_of(place)} is damaged: {name} does not match its checksum.")
+            raise UserError(f"{self.tar_of(name)} is damaged: {name} does not match its checksum. {advice}")
         spacing = record["spacing_mm"] and tuple(record["spacing_mm"])
         return BScan(arrays["image.png"], record["label"], arrays.get("mask.png"), spacing, arrays["roi.png"])
 
@@ -81,10 +92,10 @@ def find_cases(source: Path) -> list[Entry]:
         return [store.entry(name) for name in store.names()]
     from dist_ad.oct.discover import discover
 
-    return discover(Path(absolute(str(source))), is_manifest(source))
+    return discover(Path(absolute(str(source))))
 
 
-def _sample(entry: Entry, earlier: dict[str, Any] | None) -> dict[str, Any]:
+def _sample(entry: Entry, earlier: dict[str, Any]) -> dict[str, Any]:
     scan = entry.read()
     roi = gabor_roi(without_border(scan.pixels)[0]) if scan.roi is None else scan.roi
     arrays = {"image.png": scan.pixels, "roi.png": roi} | ({} if scan.mask is None else {"mask.png": scan.mask})
@@ -95,36 +106,68 @@ def _sample(entry: Entry, earlier: dict[str, Any] | None) -> dict[str, Any]:
     return arrays | {RECORD: record | {"revision": earlier["revision"] + 1 if earlier else 0, "digests": digests}}
 
 
-def shard(entries: Sequence[Entry], root: Path, workers: int | None = None) -> dict[str, str]:
-    """Add the scans that are new or changed. Returns the cause of each failure, by case."""
-    root.mkdir(parents=True, exist_ok=True)
-    failures: dict[str, str] = {}
-    with FileLock(root / ".lock"):
-        if not is_store(root):
-            if any(not entry.name.startswith(".") for entry in root.iterdir()):
-                raise UserError(f"{root} holds other files. Give a new or empty folder for the store.")
-            write_json(root / MARKER, {"format_version": FORMAT_VERSION, "content": CONTENT})
-        store = BScanStore(root)
+def _write_group(ledger: Ledger, tar: Path, samples: Iterator[tuple[str, Any]], drafts: Sequence[Path]) -> None:
+    with ledger.lock(tar.name):
+        for draft in drafts:
+            remove(draft)
+        # Another writer may have made it since the store was listed.
+        if not (tar.is_file() and index_path(tar).is_file()) and (first := next(samples, None)):
+            write_shard(tar, chain([first], samples))
 
-        def earlier(entry: Entry) -> dict[str, Any] | None:
-            return store.record(entry.name) if entry.name in store else None
 
-        def is_new(entry: Entry) -> bool:
-            record = earlier(entry)
-            return not record or (record["stamp"], record["annotation_stamp"]) != (entry.stamp, entry.annotation_stamp)
+def shard(
+    source: Path, entries: Sequence[Entry], root: Path, workers: int | None = None, part: Part = WHOLE
+) -> dict[str, str]:
+    """Add the scans of `source` that are new or changed. Returns the cause of each failure, by case."""
+    if needs_marker(root, MARKER):
+        write_json(root / MARKER, {"format_version": FORMAT_VERSION, "content": CONTENT})
+    store, ledger, work, tried = BScanStore(root), Ledger(root), {}, set()
+    ledger.expect(source, [entry.name for entry in entries], set(store.names()))
+    drafts, failures = ledger.drafts(), {}
 
-        def samples(group: Sequence[Entry]) -> Iterator[tuple[str, dict[str, Any]]]:
-            for entry in group:
-                try:
-                    yield entry.name, _sample(entry, earlier(entry))
-                except UserError as error:
-                    failures[entry.name] = str(error)
+    def earlier(entry: Entry) -> dict[str, Any]:
+        return store.record(entry.name) if entry.name in store else {}
 
-        work = {}
-        # Grouping comes before skipping, so that a run that was killed ends with the same tars.
-        for first in range(0, len(entries), SCANS_PER_TAR):
-            if group := list(filter(is_new, entries[first : first + SCANS_PER_TAR])):
-                key = digest([(e.name, e.stamp, e.annotation_stamp, (earlier(e) or {}).get("revision")) for e in group])
-                work[key] = partial(write_shard, root / f"scans-{key}.tar", samples(group))
-        for_each("shard", work, workers)
+    def is_new(entry: Entry) -> bool:
+        same = all(earlier(entry).get(key) == getattr(entry, key) for key in ("stamp", "annotation_stamp"))
+        return not (same and store.tar_of(entry.name).is_file())
+
+    def samples(group: Sequence[Entry]) -> Iterator[tuple[str, dict[str, Any]]]:
+        for entry in group:
+            try:
+                yield entry.name, _sample(entry, earlier(entry))
+            except UserError as error:
+                failures[entry.name] = str(error)
+
+    # Grouping comes before skipping, so that a run that was killed ends with the same tars.
+    for first in part.share(range(0, len(entries), SCANS_PER_TAR)):
+        tried |= {entry.name for entry in entries[first : first + SCANS_PER_TAR]}
+        if group := list(filter(is_new, entries[first : first + SCANS_PER_TAR])):
+            key = digest([(e.name, e.stamp, e.annotation_stamp, earlier(e).get("revision")) for e in group])
+            tar = root / f"scans-{key}.tar"
+            work[key] = partial(
+                _write_group, ledger, tar, samples(group), drafts[tar.name] + drafts[index_path(tar).name]
+            )
+    for_each(f"shard, {SCANS_PER_TAR} scans a step", work, workers)
+    ledger.note_refusals(tried, failures)
+    with ledger.lock():
+        _write_page(BScanStore(root), ledger.refused())
     return failures
+
+
+def _write_page(store: BScanStore, refused: dict[str, str]) -> None:
+    names, tiles = store.names(), []
+    for name in names[:: len(names) // MOST_SHOWN + 1]:
+        try:
+            tiles.append(tile(name, store.scan(name)))
+        except UserError as error:
+            refused[name] = str(error)
+    legend = f"{len(tiles)} of {len(names)} B-scans, evenly chosen. Orange outlines the ROI, and turquoise any mask."
+    write_quality_page(store.root, legend, tiles, refused)
+
+
+def verify(root: Path) -> tuple[int, dict[str, str]]:
+    """The number of cases, and the cause for each that is damaged or missing."""
+    store = BScanStore(root)
+    damaged = for_each("verify", {name: partial(store.check, name) for name in store.names()})
+    return len(store.names()), damaged | Ledger(root).missing(store.names())

@@ -1,13 +1,25 @@
 """Which of a source's studies a job can use, and in which split."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dist_ad.config.pet import PetJob
 from dist_ad.data.splits import Case, assign_splits
 from dist_ad.errors import refuse_or_skip
+from dist_ad.imaging.tracers import tracer_name
 from dist_ad.pet.scan import Study
 from dist_ad.pet.store import find_cases
+
+
+def model_tracer(chosen: str | None, stated: Iterable[str | None]) -> str:
+    return tracer_name(chosen) if chosen else (Counter(filter(None, stated)).most_common(1) or [("FDG", 0)])[0][0]
+
+
+def other_tracer(stated: str | None, expected: str | None, key: str) -> str | None:
+    if stated and expected and stated != tracer_name(expected):
+        return f"Its tracer is {stated}, and the model's is {expected}. If one is wrong, set {key}=, or use a manifest."
+    return None
 
 
 def usable(job: PetJob, studies: Sequence[Study], failures: dict[str, str]) -> list[Study]:

@@ -12,6 +12,7 @@ from dist_ad.errors import UserError, raise_for_failed_cases
 from dist_ad.files import array_digest
 from dist_ad.imaging.volume import Volume
 from dist_ad.models.runtime import Device
+from dist_ad.pet.cohort import other_tracer
 from dist_ad.pet.detector import Detector, Maps
 from dist_ad.pet.lesions import measure, segment
 from dist_ad.pet.overview import overview_png
@@ -30,6 +31,7 @@ def examine_studies(
     studies: Sequence[Study],
     is_done: Callable[[Study], bool],
     save: Callable[[Study, Scan, Maps], None],
+    tracer: str | None = None,
 ) -> dict[str, str]:
     """Examine and save each study that is not done. Every rank gets the cause of each failure, by case."""
     ranks = world.current()
@@ -43,7 +45,9 @@ def examine_studies(
             if any(team.gather(stop.requested.is_set())):
                 break
             try:
-                scan = study.read()
+                scan = study.read(needs_mask=False)
+                if cause := other_tracer(scan.notes.get("tracer"), tracer, "tracer"):
+                    raise UserError(cause)
                 maps = detector.examine(scan, sampling, device, team)
                 if team.is_main:
                     save(study, scan, maps)
@@ -57,7 +61,7 @@ def _save(results: Results, threshold: float, growing: Growing, study: Study, sc
     mask = segment(maps.score, threshold, scan.suv, maps.healed, growing)
     table = measure(mask, scan.suv, maps.score)
     assessed_share = float(maps.assessed[scan.suv.voxels > BODY_SUV].mean())
-    warnings = list(scan.notes.get("warnings", ()))
+    warnings = [*scan.notes.get("warnings", ()), *maps.warnings]
     if assessed_share < 0.99:
         warnings.append(f"{1 - assessed_share:.0%} of the body is outside the field of view, and was not assessed.")
     for warning in warnings:
@@ -85,10 +89,11 @@ def _save(results: Results, threshold: float, growing: Growing, study: Study, sc
 def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence[str] = ()) -> Results:
     detector, description = Detector.load(model)
     own = flatten({"sampling": description["settings"]["sampling"], "threshold": description["threshold"]})
+    own["tracer"] = description.get("tracer")
     options, ranks = build(DetectOptions, own | parse_overrides(DetectOptions, overrides)), world.current()
     device, growing = Device.choose(options.runtime), detector.settings.growing
     if ranks.is_main:
-        recipe = options.model_dump(mode="json", exclude={"runtime"})
+        recipe = options.model_dump(mode="json", exclude={"runtime", "tracer"})
         Results.prepare(out, recipe | {"growing": growing.model_dump(mode="json"), "model": description}, studies)
     ranks.barrier()
     results, sampling = Results(out), options.sampling
@@ -102,6 +107,7 @@ def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence
             studies,
             results.is_done,
             lambda study, scan, maps: _save(results, options.threshold, growing, study, scan, maps),
+            options.tracer,
         )
     finally:
         if ranks.is_main:

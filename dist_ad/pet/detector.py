@@ -1,17 +1,18 @@
 """The trained PET/CT model: three networks that turn a scan into an anomaly map."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dist_ad.config.load import flatten
 from dist_ad.config.pet import DetectorSettings, Sampling
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.errors import UserError
 from dist_ad.files import seed_from
-from dist_ad.imaging.resample import coverage, resample
-from dist_ad.imaging.volume import Volume
 from dist_ad.models.folder import Model
 from dist_ad.models.performer import Performer
 from dist_ad.models.runtime import Device
@@ -20,12 +21,17 @@ from dist_ad.pet.heal import heal, mark
 from dist_ad.pet.intensity import to_network
 from dist_ad.pet.scan import Scan
 from dist_ad.pet.scoring import reconstruct, score_samples
-from dist_ad.pet.space import view
+from dist_ad.pet.space import to_scan, view
+from dist_ad.pet.template import Template
 
 
 def build_performer(settings: DetectorSettings) -> Performer:
     ct_codes = settings.ct_vqgan.codebook.codes if settings.ct_vqgan else 0
     return Performer(settings.performer, settings.token_grid, settings.pet_vqgan.codebook.codes, ct_codes)
+
+
+def build_template(settings: DetectorSettings) -> Template | None:
+    return Template(settings.performer.use_ct) if settings.field_of_view.registration == "affine" else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +42,7 @@ class Maps:
     healed: np.ndarray
     assessed: np.ndarray
     marked_share: float
+    warnings: Sequence[str] = ()
 
 
 class Detector(Model):
@@ -44,10 +51,17 @@ class Detector(Model):
 
     def __init__(self, settings: DetectorSettings) -> None:
         super().__init__(settings)
+        self.template = build_template(settings)
         self.pet_vqgan = Vqgan3d(settings.pet_vqgan)
         self.ct_vqgan = Vqgan3d(settings.ct_vqgan) if settings.ct_vqgan else None
         self.performer = build_performer(settings)
         self.eval()
+
+    @staticmethod
+    def settings_of(description: dict[str, Any]) -> dict[str, Any]:
+        # Format 1 has no template.
+        unregistered = {"field_of_view.registration": "none"} if description["format_version"] == 1 else {}
+        return flatten(description["settings"]) | unregistered
 
     def _tokenise(self, vqgan: Vqgan3d, modality: str, values: Tensor) -> Tensor:
         return vqgan.tokenise(to_network(modality, values, self.settings.intensity)[None, None]).flatten(1)
@@ -71,12 +85,12 @@ class Detector(Model):
         settings = self.settings
         if self.ct_vqgan and scan.ct is None:
             raise UserError("This model attends to CT, and the study has none. Add it, or use a PET-only model.")
-        seen = view(scan, settings.field_of_view)
-        suv = torch.from_numpy(seen.suv).to(device.place)
+        seen = view(scan, settings.field_of_view, self.template, device.place)
+        suv = seen.suv
         with device.autocast():
             tokens, ct = self._tokenise(self.pet_vqgan, "pet", suv), None
-            if self.ct_vqgan:
-                ct = self._tokenise(self.ct_vqgan, "ct", torch.from_numpy(seen.ct).to(device.place))
+            if self.ct_vqgan and seen.ct is not None:
+                ct = self._tokenise(self.ct_vqgan, "ct", seen.ct)
             marked = mark(self.performer, tokens, ct, sampling.mark_below)
             # The case is known by its tokens, so its result does not depend on its name or on its neighbours.
             case = seed_from(sampling.seed, *tokens[0].tolist())
@@ -86,11 +100,11 @@ class Detector(Model):
             samples = reconstruct(self.pet_vqgan, sequences, seeds[mine], sampling.decodes)
         results = score_samples(samples, suv, settings.score, settings.intensity, device, team)
 
-        score, healed = (resample(Volume(x.cpu().numpy(), seen.grid.affine), scan.suv.grid) for x in results)
+        (score, healed), assessed = to_scan(torch.stack(list(results)), seen.grid, scan.suv.grid)
         if not np.isfinite(score).all():
             raise UserError("The model gave scores that are not finite. Try runtime.precision=fp32.")
-        assessed = coverage(seen.grid, scan.suv.grid)
-        return Maps(score, np.where(assessed, healed, scan.suv.voxels), assessed, float(marked.float().mean()))
+        healed = np.where(assessed, healed, scan.suv.voxels)
+        return Maps(score, healed, assessed, float(marked.float().mean()), seen.warnings)
 
 
 def detector_class(kind: str) -> type[Detector]:

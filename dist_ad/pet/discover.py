@@ -1,128 +1,135 @@
-"""Finds the studies in a folder of NIfTI or DICOM files."""
+"""Finds the studies in a folder of NIfTI or DICOM files, or in a manifest."""
 
-import re
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from os.path import commonpath
 from pathlib import Path
 
-import numpy as np
-
+from dist_ad.data.manifest import Row, is_manifest, read_manifest
 from dist_ad.data.splits import SPLIT_WORDS
 from dist_ad.errors import UserError
-from dist_ad.files import digest, safe_name, stamp, walk
-from dist_ad.imaging.dicom import Series, find_series, read_series
-from dist_ad.imaging.nifti import read_nifti
-from dist_ad.imaging.suv import suv_conversion
-from dist_ad.imaging.volume import Volume
-from dist_ad.pet.scan import Scan, Study, assemble
+from dist_ad.files import digest, read_json, safe_name, stamp, walk_inputs
+from dist_ad.imaging.dicom import IMAGES, Series, find_series
+from dist_ad.imaging.nifti import is_nifti
+from dist_ad.pet.find_dicom import pair, visits
+from dist_ad.pet.find_listed import facts_of, listed_inputs, series_under
+from dist_ad.pet.find_nifti import is_mask, nifti_studies
+from dist_ad.pet.inputs import Inputs
+from dist_ad.pet.scan import CONVERSION, Study, read_scan
 
-NIFTI_NAME = re.compile(r"(suv|ctres|ct|seg)\.nii(\.gz)?", re.IGNORECASE)
+log = logging.getLogger(__name__)
+
 NORMAL_FOLDER = "normal"
 
 
-def _read_niftis(suv: Path, ct: Path | None, mask: Path | None) -> Scan:
-    return assemble(read_nifti(suv), read_nifti(ct) if ct else None, read_nifti(mask) if mask else None, {})
-
-
-def _read_dicoms(pet: Sequence[Path], ct: Sequence[Path]) -> Scan:
-    activity, headers = read_series(pet)
-    conversion = suv_conversion(headers)
-    suv = Volume(activity.voxels * conversion.factors.astype(np.float32), activity.affine)
-    notes = {"suv_rule": conversion.rule, "suv_factor": float(conversion.factors[0])}
-    return assemble(suv, read_series(ct)[0] if ct else None, None, notes)
-
-
-def _study(
-    root: Path, folder: Path, source: Path, files: Sequence[Path], has_ct: bool, load: Callable[[], Scan]
-) -> Study:
-    """Take the name, patient, split and label from the folders between `root` and `folder`."""
-    parts = folder.relative_to(root).parts or (root.name,)
-    # The split's folder may lie inside a wrapper, or be the root itself. The patient's is the first below it.
+def _study(top: str, parts: Sequence[str], source: Path, inputs: Inputs, problem: str | None) -> Study:
+    """Take the name, patient, split and label from `parts`, the folders below the source, which is called `top`."""
+    parts = parts or (top,)
+    # The split's folder may lie inside a wrapper, or be the source itself. The patient's is the first below it.
     depth = next((n for n, part in enumerate(parts, 1) if part.lower() in SPLIT_WORDS), 0)
-    split, below_split = SPLIT_WORDS.get((root.name, *parts)[depth].lower()), parts[depth:]
+    split, below_split = SPLIT_WORDS.get((top, *parts)[depth].lower()), parts[depth:]
     patient = next((part for part in below_split if part.lower() != NORMAL_FOLDER), "/".join(parts))
-    name = safe_name(parts)
-    normal = any(part.lower() == NORMAL_FOLDER for part in (root.name, *parts))
-    return Study(name, str(source), digest(patient), split, normal, stamp(files), has_ct, load)
-
-
-def _nifti_study(root: Path, folder: Path, files: Sequence[Path]) -> Study:
-    by_role = {file.name.lower().partition(".")[0]: file for file in files}
-    suv, ct = by_role.get("suv"), by_role.get("ctres") or by_role.get("ct")
-    load = partial(_read_niftis, suv or folder, ct, by_role.get("seg"))
-    study = _study(root, folder, suv or folder, files, bool(ct), load)
-    if len(by_role) < len(files):
-        return replace(study, problem=f"{folder} holds one image twice: {', '.join(f.name for f in files)}. Keep one.")
-    return study if suv else replace(study, problem=f"{folder} holds {files[0].name} but no SUV.nii.gz.")
-
-
-def _folder_of(*series: Series) -> Path:
-    return Path(commonpath({file.parent for one in series for file in one.files}))
-
-
-def _is_corrected(pet: Series) -> bool:
-    corrections = pet.header.get("CorrectedImage")
-    return (not corrections or "ATTN" in corrections) and pet.header.get("Units") not in ("PROPCNTS", "PROPCPS")
-
-
-def _visits(series: Sequence[Series]) -> Iterator[list[Series]]:
-    """The series of each study that has a PET. Anonymisers can give a PET and its CT different study UIDs, so a
-    study without a CT takes in the patient's CT-only studies of the same day."""
-
-    def day(one: Series) -> tuple[str, str]:
-        return one.header.get("PatientID", ""), one.header.get("SeriesDate") or one.header.get("StudyDate", "")
-
-    studies: dict[str, list[Series]] = defaultdict(list)
-    lone_cts: dict[tuple[str, str], list[Series]] = defaultdict(list)
-    for one in series:
-        studies[one.header.get("StudyInstanceUID")].append(one)
-    for study in studies.values():
-        if all(one.header.Modality == "CT" for one in study) and all(day(study[0])):
-            lone_cts[day(study[0])] += study
-    for study in studies.values():
-        modalities = {one.header.Modality for one in study}
-        if "PT" in modalities:
-            yield study if "CT" in modalities else study + lone_cts[day(study[0])]
-
-
-def _dicom_study(root: Path, visit: Sequence[Series]) -> Study:
-    every_pet = [one for one in visit if one.header.Modality == "PT"]
-    pets, cts = list(filter(_is_corrected, every_pet)), [one for one in visit if one.header.Modality == "CT"]
-    pet = (pets or every_pet)[0]
-    problem = None
-    if not pets:
-        problem = f"The PET in {_folder_of(pet)} is not attenuation-corrected."
-    elif len(pets) > 1 or len(cts) > 1:
-        candidates = pets if len(pets) > 1 else cts
-        listed = "; ".join(f"{_folder_of(one)} ({len(one.files)} files)" for one in candidates)
-        problem = f"Several series could be its {candidates[0].header.Modality}: {listed}. Keep one."
-    folder = _folder_of(*visit)
-    if folder == root and _folder_of(pet).relative_to(root).parts[1:]:
-        folder = _folder_of(pet).parent
-    files, load = (
-        [file for one in visit for file in one.files],
-        partial(_read_dicoms, pet.files, cts[0].files if cts else []),
+    normal = any(part.lower() == NORMAL_FOLDER for part in (top, *parts))
+    changes = stamp(inputs.files)
+    if inputs.facts or inputs.structures or inputs.mask_problem:
+        changes = digest([changes, inputs.facts, inputs.structures, inputs.mask_problem])
+    load = partial(read_scan, inputs)
+    return Study(
+        safe_name(parts), str(source), digest(patient), split, normal, changes, bool(inputs.ct), load, problem, inputs
     )
-    study = replace(_study(root, folder, _folder_of(pet), files, bool(cts), load), problem=problem)
-    # Only a digest of the id is kept. It is enough to keep a patient's scans in one split.
-    return replace(study, patient=digest(str(patient))) if (patient := pet.header.get("PatientID")) else study
 
 
-def discover(root: Path) -> list[Study]:
-    studies, other_files = [], []
-    for folder, files in walk(root):
-        if niftis := [file for file in files if NIFTI_NAME.fullmatch(file.name)]:
-            studies.append(_nifti_study(root, folder, niftis))
+def _with_patient(study: Study, pet: Series | None) -> Study:
+    """Only a digest of the id is kept. It is enough to keep a patient's scans in one split."""
+    patient = pet and pet.header.get("PatientID")
+    return replace(study, patient=digest(str(patient))) if patient else study
+
+
+def _nifti_study(root: Path, key: str, inputs: Inputs, problem: str | None) -> Study:
+    folder = inputs.pet[0].parent
+    known = read_json(folder / CONVERSION) if (folder / CONVERSION).is_file() else {}
+    if known.get("tracer"):
+        inputs = replace(inputs, facts={"tracer": known["tracer"]})
+    study = _study(root.name, [*folder.relative_to(root).parts, *filter(None, [key])], inputs.pet[0], inputs, problem)
+    if not known:
+        return study
+    return replace(
+        study, patient=known["patient"], split=study.split or known["split"], normal=study.normal or known["normal"]
+    )
+
+
+def _masks_beside(pets: Sequence[Series], masks: Sequence[Path]) -> dict[Series, list[Path]]:
+    """A NIfTI mask goes with the only PET in its own folder, or else in the one above."""
+    within, found = defaultdict(list), defaultdict(list)
+    for pet in pets:
+        for folder in (pet.folder, *pet.folder.parents):
+            within[folder].append(pet)
+    for mask in masks:
+        if len(near := within[mask.parent] or within[mask.parent.parent]) == 1:
+            found[near[0]].append(mask)
         else:
-            other_files += files
-    studies += [_dicom_study(root, visit) for visit in _visits(find_series(other_files))]
+            log.warning(f"{mask} is left out: it is not plain which PET it belongs to. A manifest can say.")
+    return found
+
+
+def _dicom_studies(root: Path, files: Sequence[Path], masks: Sequence[Path]) -> Iterator[Study]:
+    paired = [(visit, *pair(visit)) for visit in visits(find_series(files))]
+    beside = _masks_beside([pet for _, pet, _, _ in paired], masks)
+    for visit, pet, inputs, problem in paired:
+        if (own := beside[pet]) and not inputs.mask:
+            several = f"{' and '.join(map(str, own))} could be its mask. Keep one, or name one in a manifest."
+            inputs = replace(inputs, mask=own[0], mask_problem=several if own[1:] else None)
+        folder = Path(commonpath({one.folder for one in visit if one.modality in IMAGES}))
+        if folder == root and pet.folder.relative_to(root).parts[1:]:
+            folder = pet.folder.parent
+        yield _with_patient(_study(root.name, folder.relative_to(root).parts, pet.folder, inputs, problem), pet)
+
+
+def _in_folder(root: Path) -> list[Study]:
+    studies, other_files = [], []
+    lone_masks: list[Path] = []
+    for _, files in walk_inputs(root):
+        niftis = list(filter(is_nifti, files))
+        if found := [_nifti_study(root, *one) for one in nifti_studies(niftis)]:
+            studies += found
+        else:
+            other_files += [file for file in files if not is_nifti(file)]
+            lone_masks += filter(is_mask, niftis)
+    return [*studies, *_dicom_studies(root, other_files, lone_masks)]
+
+
+def _listed_study(row: Row) -> Study:
+    image, facts, pet, problem = row.path("image") or row.manifest, facts_of(row), None, None
+    try:
+        inputs, pet = listed_inputs(row, image)
+    except UserError as error:
+        inputs, problem = Inputs([row.manifest]), str(error)
+    parts = list(row.relative("image").parts)
+    if is_nifti(image):
+        stem = parts.pop().partition(".nii")[0]
+        parts += [stem] * (stem.lower() != "suv")
+    study = _study(row.manifest.stem, parts, pet.folder if pet else image, replace(inputs, facts=facts), problem)
+    # Without a patient's id, scans are one patient's only if they share a folder.
+    study = replace(study, patient=digest(str(image.parent if parts[1:] and "case" not in row.cells else image)))
+    study = replace(study, patient=digest(row.patient)) if row.patient else _with_patient(study, pet)
+    name = safe_name([row.cells["case"]]) if "case" in row.cells else study.name
+    return replace(study, name=name, split=row.split, normal=row.label == "normal")
+
+
+def discover(source: Path) -> list[Study]:
+    series_under.cache_clear()
+    studies = (
+        list(map(_listed_study, read_manifest(source, report=True))) if is_manifest(source) else _in_folder(source)
+    )
     if not studies:
         raise UserError(
-            f"{root} holds no PET study. Give DICOM files, or for each study a folder with SUV.nii.gz and CTres.nii.gz."
+            f"{source} holds no PET study. Give DICOM files, or for each study a folder with SUV.nii.gz and CT.nii.gz."
         )
     uses = Counter(study.name.lower() for study in studies)
     named = [s if uses[s.name.lower()] == 1 else replace(s, name=f"{s.name}-{s.stamp[:8]}") for s in studies]
+    if twice := [name for name, count in Counter(study.name for study in named).items() if count > 1]:
+        raise UserError(f"{source} lists {twice[0].rpartition('-')[0]} twice. Keep one row.")
     return sorted(named, key=lambda study: study.name)

@@ -20,13 +20,20 @@ def stages(job: PetJob) -> list[Stage]:
     """In an order that can be run."""
     planning = Planning(job)
     every, settings = planning.every, planning.settings
-    splitting = {"normal_only": job.data.normal_only, "needs_ct": job.performer.network.use_ct}
+    splitting = {
+        "normal_only": job.data.normal_only,
+        "needs_ct": job.performer.network.use_ct,
+        "tracer": job.data.tracer,
+    }
     graph = planning.sharding(PREPARING, splitting, partial(_check_source, job))
-    graph.append(
-        Stage("resample", f"{PREPARING}:resample", settings("field_of_view"), ("shard/train.json", "shard/val.json"))
-    )
+    listings, space = ("shard/train.json", "shard/val.json"), []
+    if every["field_of_view"].pop("registration") == "affine":
+        learning = settings("field_of_view", "init_from", use_ct=job.performer.network.use_ct)
+        graph.append(Stage("template", f"{PREPARING}:template", learning, listings[:1]))
+        space = ["template/weights.safetensors"]
+    graph.append(Stage("resample", f"{PREPARING}:resample", settings("field_of_view"), (*listings, *space)))
 
-    volumes = ("resample/train", "resample/val")
+    volumes = ("resample/train", "resample/val", *space)
     vqgans = tuple(f"{modality}_vqgan/weights.safetensors" for modality in job.vqgans)
     common = ("seed", "field_of_view", "intensity", "augmentation")
     for modality, vqgan in job.vqgans.items():
@@ -45,7 +52,7 @@ def stages(job: PetJob) -> list[Stage]:
             )
         )
 
-    networks = (*vqgans, "performer/weights.safetensors")
+    networks = (*space, *vqgans, "performer/weights.safetensors")
     tokenising = settings(*common, augmentations=job.performer.augmentations)
     scoring = settings("field_of_view", "intensity", "sampling", "score", network=every["performer"]["network"])
     return [
@@ -69,7 +76,7 @@ def stages(job: PetJob) -> list[Stage]:
         Stage(
             "calibrate",
             f"{FINDING}:calibrate",
-            scoring | settings("growing", "calibration", about=planning.about),
+            scoring | settings("growing", "calibration", tracer=job.data.tracer, about=planning.about),
             ("shard/train.json", "shard/val.json", "sample/maps", *networks),
             publishes=("model",),
         ),

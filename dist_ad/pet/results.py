@@ -18,7 +18,7 @@ SCORE_COLUMNS = ("case", "source", "score", "flagged", "lesions", "tumour_volume
 
 class Results(ResultsFolder):
     def is_done(self, study: Study) -> bool:
-        return self.holds(study, lambda: array_digest(study.read().suv.voxels))
+        return self.holds(study, lambda: array_digest(study.read(needs_mask=False).suv.voxels))
 
     def write(self, result: Mapping[str, Any], volumes: Mapping[str, Volume], overview_png: bytes) -> None:
         with self.writing(result) as folder:

@@ -9,12 +9,16 @@ import numpy as np
 from dist_ad.errors import UserError
 from dist_ad.imaging.resample import coverage, resample, resample_mask
 from dist_ad.imaging.volume import Volume
+from dist_ad.pet.inputs import Images, Inputs
 
+#: Beside the files that `convert` writes: what they no longer say themselves.
+CONVERSION = "conversion.json"
 AIR_HU = -1024
 #: Fat and lung take up more than this, and the air around the body less.
 BODY_SUV = 0.15
 #: No scan in SUV has one voxel in a thousand above this.
 IMPLAUSIBLE_SUV = 500
+HIGHEST_TYPICAL_SUV = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,34 +43,45 @@ class Study:
     #: Changes when its files do.
     stamp: str
     has_ct: bool
-    load: Callable[[], Scan] = field(compare=False)
+    load: Callable[[bool], Scan] = field(compare=False)
     #: Why it cannot be read, where that is already plain.
     problem: str | None = None
+    #: Its files, unless it comes from a store.
+    inputs: Inputs | None = None
 
-    def read(self) -> Scan:
+    def read(self, needs_mask: bool = True) -> Scan:
         if self.problem:
             raise UserError(self.problem)
-        return self.load()
+        return self.load(needs_mask)
 
 
-def assemble(suv: Volume, ct: Volume | None, mask: Volume | None, notes: Mapping[str, Any]) -> Scan:
-    """Check the images, and bring them onto the PET's grid."""
+def check_images(images: Images) -> None:
+    suv, ct, mask = images.suv, images.ct, images.mask
     for name, volume in (("PET", suv), ("CT", ct), ("mask", mask)):
-        if volume and (count := np.count_nonzero(~np.isfinite(volume.voxels))):
+        if volume and volume.voxels.dtype.kind == "f" and (count := np.count_nonzero(~np.isfinite(volume.voxels))):
             raise UserError(f"The {name} holds {count} voxels that are NaN or infinite. Replace them.")
     if suv.voxels.min() < -100:
         raise UserError("The PET holds values far below zero, as a CT does. Are the two swapped?")
     if np.count_nonzero(suv.voxels > IMPLAUSIBLE_SUV) > suv.voxels.size / 1000:
-        raise UserError(f"The PET's values reach {suv.voxels.max():.0f}, too high for SUV. Convert it from Bq/ml.")
-    body = suv.voxels > BODY_SUV
-    if not body.any():
+        raise UserError(
+            f"The PET reaches {suv.voxels.max():.0f}, too high for SUV. For Bq/ml, give a manifest's suv_factor."
+        )
+    if not suv.voxels.max() > BODY_SUV:
         raise UserError(f"The PET shows no body: no voxel is above SUV {BODY_SUV}.")
+    if ct and ct.voxels.min() > -10:
+        raise UserError("The CT holds neither air nor fat. It must be in Hounsfield units. Are the two swapped?")
 
-    ct_voxels, warnings = None, []
+
+def assemble(images: Images) -> Scan:
+    """Check the images, and bring them onto the PET's grid."""
+    check_images(images)
+    suv, ct, mask = images.suv, images.ct, images.mask
+    ct_voxels, mask_voxels, warnings = None, None, list(images.notes.get("warnings", ()))
+    body = suv.voxels > BODY_SUV
+    if (typical := float(np.median(suv.voxels[body][::7]))) > HIGHEST_TYPICAL_SUV:
+        warnings.append(f"The body's median SUV is {typical:.1f}, where about 0.7 is usual. Check its units and dose.")
     if ct:
-        if ct.voxels.min() > -10:
-            raise UserError("The CT holds neither air nor fat. It must be in Hounsfield units.")
-        covered = coverage(ct.grid, suv.grid)[body].mean()
+        covered = 1 if ct.grid.matches(suv.grid) else coverage(ct.grid, suv.grid)[body].mean()
         if covered < 0.5:
             raise UserError(f"The CT covers {covered:.0%} of the body in the PET. Do they belong together?")
         if covered < 0.95:
@@ -74,9 +89,15 @@ def assemble(suv: Volume, ct: Volume | None, mask: Volume | None, notes: Mapping
         # Scanners pad beyond their field with -3024 and the like.
         within_range = Volume(ct.voxels.clip(AIR_HU, np.iinfo(np.int16).max), ct.affine)
         ct_voxels = resample(within_range, suv.grid, outside=AIR_HU).round().astype(np.int16)
-    mask_voxels = None
     if mask:
-        mask_voxels = resample_mask(Volume(mask.voxels > 0, mask.affine), suv.grid)
-        if (mask.voxels > 0).any() and not mask_voxels.any():
+        lesions = Volume(mask.voxels > 0, mask.affine)
+        mask_voxels, given_ml = resample_mask(lesions, suv.grid), np.count_nonzero(lesions.voxels) * mask.grid.voxel_ml
+        if given_ml and not mask_voxels.any():
             raise UserError("Nothing of the mask is left on the PET's grid. Do they belong together?")
-    return Scan(suv, ct_voxels, mask_voxels, {**notes, "warnings": warnings})
+        if (kept_ml := np.count_nonzero(mask_voxels) * suv.grid.voxel_ml) < 0.7 * given_ml:
+            warnings.append(f"Of the mask's {given_ml:.1f} ml, {kept_ml:.1f} are left on the PET's grid.")
+    return Scan(suv, ct_voxels, mask_voxels, {**images.notes, "warnings": warnings})
+
+
+def read_scan(inputs: Inputs, needs_mask: bool = True) -> Scan:
+    return assemble(inputs.read(needs_mask))

@@ -65,7 +65,7 @@ class VqganTask(Task):
     def forward(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
         volumes, job, weights = batch[self.modality], self.job, self.settings.loss
         if self.training:
-            options = job.augmentation, job.field_of_view.spacing_mm, self.settings.crop
+            options = job.augmentation, job.field_of_view.known_spacing_mm, self.settings.crop
             pairs = zip(volumes, draws, strict=True)
             volumes = torch.stack([augment(volume, self.modality, draw.seed, *options) for volume, draw in pairs])
         targets = volumes.float()[:, None]

@@ -8,7 +8,7 @@ from dist_ad.config.common import PHANTOMS, JobSettings
 from dist_ad.config.load import flatten
 from dist_ad.data.manifest import is_manifest, read_manifest
 from dist_ad.errors import UserError
-from dist_ad.files import digest_path, stamp, walk
+from dist_ad.files import digest_path, files_under, stamp
 from dist_ad.models.description import read_description
 from dist_ad.stage import Stage
 
@@ -19,15 +19,11 @@ SHAPING = (
 )
 
 
-def _files_in(path: Path) -> list[Path]:
-    return [file for _, own in walk(path) for file in own] if path.is_dir() else [path] * path.exists()
-
-
 def _source_stamp(job: JobSettings) -> str:
     source = Path(job.data.source)
     if is_manifest(source):
         paths = {path for row in read_manifest(source) for path in row.paths()}
-        return stamp([source, *(file for path in paths for file in _files_in(path))])
+        return stamp([source, *(file for path in paths for file in files_under(path))])
     if not source.is_dir():
         raise UserError(
             f"data.source: there is no folder {source}. Set data.source= to a folder of scans, a manifest or a store, "
@@ -35,7 +31,7 @@ def _source_stamp(job: JobSettings) -> str:
         )
     if Path(job.run_dir).resolve().is_relative_to(source.resolve()):
         raise UserError(f"run_dir lies inside data.source ({source}). Choose a folder outside it.")
-    if not (files := _files_in(source)):
+    if not (files := files_under(source)):
         raise UserError(f"data.source: {source} holds no files.")
     return stamp(files)
 

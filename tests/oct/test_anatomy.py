@@ -41,8 +41,9 @@ def test_a_border_is_filled_and_a_saturated_layer_that_reaches_the_edge_is_not()
 @given(st.integers(0, 10_000))
 def test_the_roi_and_the_retina_hold_dark_fluid_and_little_background(seed):
     pixels, lesions = phantom(seed, True)
+    fluid = lesions & (pixels < 40)
     for region, most in ((gabor_roi(without_border(pixels)[0]), 0.4), (retina_of(pixels), 0.25)):
-        assert region[lesions].mean() > 0.9 and region.mean() < most and not region[:40].any()
+        assert region[fluid].sum() >= 0.95 * fluid.sum() and region.mean() < most and not region[:40].any()
 
 
 @given(st.integers(0, 10_000), st.floats(0.8, 2.5), st.floats(0.7, 2), st.floats(-8, 8))
@@ -65,11 +66,11 @@ def test_a_cropped_or_a_deep_scan_is_brought_to_the_usual_thickness(rows):
     assert 0.75 < thicknesses[1] / thicknesses[0] < 1.3
 
 
-def test_real_retinas_come_out_flat_with_the_epithelium_brightest():
+def test_real_retinas_come_out_flat_with_the_outer_bands_brightest():
     normal = [e for name in ("oct-formats/kermany/NORMAL", "oct-dme/val/NORMAL") for e in find_cases(shared(name))]
     for entry in normal:
         retina = find_retina(entry.read().pixels)
-        assert abs(np.median(retina.image, 1).argmax() - ABOVE) <= 6, entry.name
+        assert -9 <= np.median(retina.image, 1).argmax() - ABOVE <= 2, entry.name
         assert 36 < np.median(retina.inside.sum(0)) < 62, entry.name
 
 

@@ -11,8 +11,8 @@ from pydicom.dataset import Dataset, FileMetaDataset
 from dist_ad.errors import UserError
 from dist_ad.imaging.oct_files import read_masks, read_scans
 from dist_ad.oct.phantoms import phantom
-from dist_ad.oct.store import find_cases, shard
-from tests.support import shared
+from dist_ad.oct.store import find_cases
+from tests.support import shard_oct, shared
 
 PIXELS, MASK = phantom(1, True)
 VOLUME = np.stack([PIXELS, PIXELS[:, ::-1], PIXELS // 2, PIXELS // 3, PIXELS // 4])
@@ -57,6 +57,21 @@ def test_pictures(tmp_path, name, values):
     np.testing.assert_array_equal(read_scans(tmp_path / name).frames, [PIXELS])
 
 
+def test_colour_in_16_bits(tmp_path):
+    tifffile.imwrite(
+        tmp_path / "a.tif", np.dstack([(PIXELS * (4095 / 255)).round().astype(np.uint16)] * 3), photometric="rgb"
+    )
+    np.testing.assert_array_equal(read_scans(tmp_path / "a.tif").frames, [PIXELS])
+
+
+def test_a_mask_is_not_taken_for_a_scan_nor_a_coloured_background_for_a_lesion(tmp_path):
+    Image.fromarray(np.where(MASK, 200, 68).astype(np.uint8)).save(tmp_path / "a.png")
+    with pytest.raises(UserError, match="marks nearly everything"):
+        read_masks(tmp_path / "a.png")
+    with pytest.raises(UserError, match="2 grey levels"):
+        find_cases(tmp_path)[0].read()
+
+
 @pytest.mark.parametrize("kind", ["tif", "mhd", "dcm", "inverted"])
 def test_volumes(tmp_path, kind):
     path = tmp_path / f"eye.{kind}"
@@ -80,8 +95,8 @@ def test_a_dicom_series_of_single_frames_is_one_volume_in_order_and_leaks_no_nam
     entries = find_cases(tmp_path / "in")
     assert [entry.position for entry in entries] == [3, 1, 2]
     assert len({(entry.volume, entry.patient) for entry in entries}) == 1 and entries[0].volume
-    assert shard(entries, tmp_path / "store") == {}
-    content = b"".join(path.read_bytes() for path in (tmp_path / "store").iterdir())
+    assert shard_oct(tmp_path / "in", tmp_path / "store") == {}
+    content = b"".join(path.read_bytes() for path in (tmp_path / "store").rglob("*.*") if path.is_file())
     assert not any(secret in content for secret in (b"Secret", b"19510203", b"id-77"))
 
 
@@ -122,7 +137,7 @@ def test_a_truncated_file_is_named_and_the_others_finish(tmp_path, name):
     writers = {"dcm": write_dicom, "mha": lambda path, x: write_meta_image(path, x[None])}
     writers.get(name[2:], lambda path, x: Image.fromarray(x).save(path))(source / name, PIXELS)
     (source / name).write_bytes((content := (source / name).read_bytes())[: len(content) // 2])
-    failures = shard(find_cases(source), tmp_path / "store")
+    failures = shard_oct((source), tmp_path / "store")
     assert list(failures) == ["a"] and name in failures["a"]
     assert [entry.name for entry in find_cases(tmp_path / "store")] == ["good"]
 

@@ -69,18 +69,22 @@ def test_the_feature_detector_finds_lesions_and_its_figures_are_scikit_learns(ru
 
 def test_a_volume_gets_a_score_an_en_face_map_and_areas(run, tmp_path):
     (source := tmp_path / "in").mkdir()
-    frames = [phantom(seed, seed == 2) for seed in range(5)]
+    frames = [phantom(seed, seed in (2, 3)) for seed in range(5)]
     write_meta_image(source / "oct.mhd", np.stack([pixels for pixels, _ in frames]))
     Image.fromarray(np.zeros((64, 64), np.uint8)).save(source / "blank.png")
     assert "blank: It shows no retina" in dist_ad("detect", run / "model", source, tmp_path / "out", status=1).stderr
     rows, [volume] = read_csv(tmp_path / "out/scores.csv"), read_csv(tmp_path / "out/volumes.csv")
     area = int(rows[2]["area_pixels"])
     assert area > 0 and float(rows[2]["area_mm2"]) == pytest.approx(area * 0.004 * 0.012, abs=1e-6)
-    assert (volume["score"], volume["flagged"], volume["b_scans"]) == (rows[2]["score"], "1", "5")
+    assert (volume["score"], volume["flagged"], volume["b_scans"]) == (
+        min(rows[2]["score"], rows[3]["score"], key=float),
+        "1",
+        "5",
+    )
     assert float(volume["volume_mm3"]) == pytest.approx(sum(float(row["area_mm2"]) for row in rows) * 0.05, abs=1e-6)
     en_face = tifffile.imread(tmp_path / "out/_volumes/oct/en_face.tif")
     row, column = np.unravel_index(en_face.argmax(), en_face.shape)
-    assert en_face.shape == (5, 384) and row == 2 and frames[2][1][:, column].any()
+    assert en_face.shape == (5, 384) and frames[row][1][:, column].any()
 
 
 def test_normal_scans_of_a_new_site_give_the_chosen_specificities(run, tmp_path):

@@ -10,16 +10,16 @@ from dist_ad.errors import UserError
 from dist_ad.oct import store
 from dist_ad.oct.cohort import divide
 from dist_ad.oct.layout import places
-from dist_ad.oct.store import BScanStore, find_cases, shard
-from tests.support import dist_ad, shared
+from dist_ad.oct.store import BScanStore, find_cases
+from tests.support import dist_ad, shard_oct, shared
 
 
 def fill(root, *names, shape=(24, 32)):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.random.default_rng(list(name.encode())).integers(120, size=shape, dtype=np.uint8)).save(
-            root / name
-        )
+        Image.fromarray(
+            np.random.default_rng(list(name.encode())).integers(-120, 120, shape).clip(min=0).astype(np.uint8)
+        ).save(root / name)
     return root
 
 
@@ -45,11 +45,21 @@ def fill(root, *names, shape=(24, 32)):
             "train/unlabelled/p2/1.png": ("train", "unknown", "p2"),
         },
         {"export/images/p1_a.png": (None, "unknown", "p1"), "export/images/p2_a.png": (None, "unknown", "p2")},
-        {"train/001.png": ("train", "unknown", "train/001.png"), "test/001.png": ("test", "unknown", "test/001.png")},
+        {"train/001.png": ("train", "unknown", None), "test/001.png": ("test", "unknown", None)},
+        {
+            "TrainingSet-Cirrus/TRAIN001/oct.mhd": (None, "unknown", "train001"),
+            "TrainingSet-Topcon/TRAIN049/oct.mhd": (None, "unknown", "train049"),
+        },
+        {"P1/normal/01.png": (None, "normal", "p1"), "P2/normal/OS/01.png": (None, "normal", "p2")},
+        {
+            "normal/OD/11_1.png": (None, "normal", "11"),
+            "normal_old/OS/11_2.png": (None, "normal", "11"),
+            "unsorted/3_a.png": (None, "unknown", "3"),
+        },
     ],
 )
 def test_what_names_say(expected):
-    found = places(Path("source"), [Path(name) for name in expected])
+    found = places("DME_2015", [Path(name) for name in expected])
     assert [(place.split, place.label, place.patient) for place in found] == list(expected.values())
 
 
@@ -70,7 +80,11 @@ def test_srinivasan_folders_are_volumes_in_numeric_order(tmp_path):
         ("a.jpg", "a_mask.png"),
         ("images/a.png", "masks/a.png"),
         ("x/img/1.png", "x/Label/1.tif"),
-        ("img_1.png", "mask_1.png"),
+        ("img_1.png", "mask1.png"),
+        ("img_001.png", "img_001_mask.png"),
+        ("b.png", "b_mask_fluid.png"),
+        ("Ungood/img/3.png", "Ungood/anomaly_mask/3.png"),
+        ("test/cyst/000.png", "ground_truth/cyst/000_mask.png"),
         ("a.png", "masks/a_gt.png"),
     ],
 )
@@ -91,10 +105,26 @@ def test_training_has_normal_scans_alone_and_no_held_out_patient_or_image(tmp_pa
         tmp_path / "in", *(f"train/{name}" for name in train), "test/DME/DME-2-1.png", "val/NORMAL/NORMAL-4-1.png"
     )
     (source / "train/NORMAL/NORMAL-5-1.png").write_bytes((source / "val/NORMAL/NORMAL-4-1.png").read_bytes())
-    shard(find_cases(source), tmp_path / "store")
+    shard_oct((source), tmp_path / "store")
     scans = BScanStore(tmp_path / "store")
     splits = divide([scans.case(name) for name in scans.names()], Data(source="x"))
     assert [case.name for case in splits["train"]] == ["train_NORMAL_NORMAL-1-1"]
+
+
+def test_an_empty_mask_is_normal_only_if_all_of_the_patients_are(tmp_path):
+    fill(tmp_path, "p1_a.png", "p1_a_mask.png", "p1_b.png", "p2_a.png")
+    for name in ("p1_b_mask.png", "p2_a_mask.png"):
+        Image.new("L", (32, 24)).save(tmp_path / name)
+    assert [entry.read().label for entry in find_cases(tmp_path)] == ["lesions", "unknown", "normal"]
+
+
+def test_a_name_that_is_not_utf_8_and_a_manifest_of_paths_alone(tmp_path):
+    fill(tmp_path / "in", "train/DME/a.png", "val/NORMAL/b.png")
+    (tmp_path / "list.txt").write_text("path\nin/train/DME/a.png\nin/val/NORMAL/b.png\n")
+    assert [(e.split, e.label) for e in find_cases(tmp_path / "list.txt")] == [("train", "lesions"), ("val", "normal")]
+    odd = (tmp_path / "in/train/DME/a.png").rename(tmp_path / "in/M\udcfcller.png")
+    assert shard_oct(tmp_path / "in", tmp_path / "store") == {}
+    assert find_cases(tmp_path / "store")[0].source == str(odd)
 
 
 def test_a_manifest_stands_in_for_names(tmp_path):
@@ -111,22 +141,22 @@ def test_a_manifest_stands_in_for_names(tmp_path):
 
 
 def content(root):
-    return {path.name: path.read_bytes() for path in root.iterdir()}
+    return {path.name: path.read_bytes() for path in root.iterdir() if path.is_file() and path.suffix != ".html"}
 
 
 def test_the_store_is_the_same_at_any_worker_count_and_after_a_kill_and_only_grows(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "SCANS_PER_TAR", 3)
     source = fill(tmp_path / "in", *(f"1.{n}.png" for n in range(8)))
     for workers in (1, 3):
-        assert shard(find_cases(source), tmp_path / f"{workers}", workers) == {}
+        assert shard_oct((source), tmp_path / f"{workers}", workers) == {}
     whole = content(tmp_path / "1")
     next((tmp_path / "3").glob("*.index.json")).unlink()
     assert len(find_cases(tmp_path / "3")) < 8
-    shard(find_cases(source), tmp_path / "3")
+    shard_oct((source), tmp_path / "3")
     assert content(tmp_path / "3") == whole
 
     fill(source, "0.png", "1.4.png", shape=(30, 30))
-    shard(find_cases(source), tmp_path / "1")
+    shard_oct((source), tmp_path / "1")
     assert content(tmp_path / "1").items() > whole.items()
     shapes = {entry.name: entry.read().pixels.shape for entry in find_cases(tmp_path / "1")}
     assert len(shapes) == 9 and [name for name, shape in shapes.items() if shape == (30, 30)] == ["0", "1.4"]

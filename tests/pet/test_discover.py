@@ -13,7 +13,8 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.pet.discover import discover
 from dist_ad.pet.phantoms import phantom, write_study
 from dist_ad.pet.scan import Scan
-from dist_ad.pet.store import ScanStore, find_cases, shard
+from dist_ad.pet.store import ScanStore, find_cases
+from tests.support import shard_pet
 
 SCAN = phantom(0, 25, with_lesions=True)
 
@@ -41,21 +42,21 @@ def test_a_split_counts_at_any_depth_and_a_patient_keeps_all_visits(tmp_path):
 
 def test_a_stored_scan_may_move_but_is_never_replaced_by_another(tmp_path):
     write_study(tmp_path / "first/case", SCAN)
-    shard(find_cases(tmp_path / "first"), tmp_path / "store")
-    assert shard(find_cases((tmp_path / "first").rename(tmp_path / "moved")), tmp_path / "store") == {}
+    shard_pet((tmp_path / "first"), tmp_path / "store")
+    assert shard_pet(((tmp_path / "first").rename(tmp_path / "moved")), tmp_path / "store") == {}
     shutil.rmtree(tmp_path / "moved")
     write_study(tmp_path / "second/case", phantom(1, 25, with_lesions=False))
-    assert "another scan of this name" in shard(find_cases(tmp_path / "second"), tmp_path / "store")["case"]
+    assert "another scan of this name" in shard_pet((tmp_path / "second"), tmp_path / "store")["case"]
     np.testing.assert_array_equal(ScanStore(tmp_path / "store").scan("case").suv.voxels, SCAN.suv.voxels)
 
 
 def test_a_store_gives_back_what_went_in_and_rewrites_only_what_changed(tmp_path):
     for name in "ab":
         write_study(tmp_path / "raw" / name, SCAN)
-    assert shard(discover(tmp_path / "raw"), tmp_path / "store") == {}
+    assert shard_pet((tmp_path / "raw"), tmp_path / "store") == {}
     inodes = [(tmp_path / "store" / name).stat().st_ino for name in "ab"]
     write_study(tmp_path / "raw" / "b", Scan(SCAN.suv, SCAN.ct, np.zeros_like(SCAN.mask)))
-    shard(discover(tmp_path / "raw"), tmp_path / "store")
+    shard_pet((tmp_path / "raw"), tmp_path / "store")
     assert (tmp_path / "store/a").stat().st_ino == inodes[0]
     assert [ScanStore(tmp_path / "store").case(name).label for name in "ab"] == ["lesions", "normal"]
     stored = find_cases(tmp_path / "store")[0].read()
@@ -73,7 +74,7 @@ def test_bad_cases_are_named_and_the_others_finish(tmp_path):
     (raw / "cut/SUV.nii.gz").write_bytes((raw / "good/SUV.nii.gz").read_bytes()[:900])
     (raw / "no_pet/SUV.nii.gz").unlink()
     nib.save(nib.Nifti1Image(np.ones((3, 3, 3, 2)), affine), raw / "four_d/SUV.nii.gz")
-    failures = shard(discover(raw), tmp_path / "store")
+    failures = shard_pet((raw), tmp_path / "store")
     causes = {
         "cut": "whole NIfTI",
         "no_pet": "no SUV",
@@ -128,6 +129,6 @@ def test_no_identity_reaches_the_store(real_dicom, tmp_path):
         header = pydicom.dcmread(file)
         header.PatientName, header.PatientID, header.PatientBirthDate = "Secret^Name", "Secret-ID", "19510203"
         header.save_as(tmp_path / "raw" / file.name)
-    assert shard(discover(tmp_path / "raw"), tmp_path / "store") == {}
+    assert shard_pet((tmp_path / "raw"), tmp_path / "store") == {}
     everything = b"".join(file.read_bytes() for file in (tmp_path / "store").rglob("*") if file.is_file())
     assert b"suv_factor" in everything and b"Secret" not in everything and b"19510203" not in everything

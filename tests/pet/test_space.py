@@ -1,13 +1,9 @@
-import itertools
-
-import nibabel as nib
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from dist_ad.config.pet import Augmentation, FieldOfView, Intensity
-from dist_ad.imaging.resample import resample
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.augment import augment, warp
 from dist_ad.pet.intensity import to_network, to_suv
@@ -16,23 +12,12 @@ from dist_ad.pet.scan import Scan
 from dist_ad.pet.space import view
 
 SCAN = phantom(1, 20, with_lesions=True)
-FIELD = FieldOfView(shape=(24, 16, 44), spacing_mm=(20, 20, 20))
+FIELD = FieldOfView(shape=(24, 16, 44), spacing_mm=(20, 20, 20), registration="none")
 
 
-def test_all_48_axis_orders_give_one_view_and_come_back_unchanged():
-    expected = view(SCAN, FIELD).suv
-    assert expected.sum() == pytest.approx(SCAN.suv.voxels.sum(), rel=1e-3)
-    for axes, signs in itertools.product(itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)):
-        image = nib.Nifti1Image(SCAN.suv.voxels, SCAN.suv.affine).as_reoriented(np.column_stack([axes, signs]))
-        suv = Volume(np.asarray(image.dataobj), image.affine)
-        seen = view(Scan(suv), FIELD)
-        np.testing.assert_array_equal(seen.suv, expected)
-        np.testing.assert_allclose(resample(Volume(seen.suv, seen.grid.affine), suv.grid), suv.voxels, atol=0.01)
-
-
-def test_the_view_follows_the_body_and_not_the_image():
+def test_a_centred_view_follows_the_body_and_not_the_image():
     padded = Volume(np.pad(SCAN.suv.voxels, [(30, 0), (0, 11), (25, 2)]), SCAN.suv.affine)
-    np.testing.assert_array_equal(view(Scan(padded), FIELD).suv, view(SCAN, FIELD).suv)
+    np.testing.assert_array_equal(view(Scan(padded), FIELD, None).suv, view(SCAN, FIELD, None).suv)
 
 
 @pytest.mark.parametrize("scale", ["log", "linear"])

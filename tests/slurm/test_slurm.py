@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -200,3 +201,13 @@ def test_the_oct_job_runs_on_two_nodes(run, tiny_oct_run):
     assert_close(load(weights(run)), load(weights(tiny_oct_run)), atol=2e-3, rtol=0)
     ours, alone = ([float(row["score"]) for row in read_csv(r / "detections/scores.csv")] for r in (run, tiny_oct_run))
     np.testing.assert_allclose(ours, alone, rtol=0.02)
+
+
+def test_sharding_as_an_array(tiny_run, tmp_path):
+    source, store = only(tiny_run.glob("stages/phantoms-*/scans")), tmp_path / "store"
+    line = shlex.join(map(str, [sys.executable, REPOSITORY / "shards/pet.py", source, store, "--part", "slurm"]))
+    subprocess.run(
+        ["sbatch", "--wait", "--array=2-6:2", "--mem=1G", "--wrap", line], cwd=tmp_path, check=True, timeout=300
+    )
+    assert all("is done" in log.read_text() for log in tmp_path.glob("slurm-*.out"))
+    assert "All 10 case(s) are whole" in dist_ad("verify", store).stdout

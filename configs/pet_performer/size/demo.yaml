@@ -1,7 +1,6 @@
 # Runs in minutes on two cores, with no download: LPIPS, which needs pretrained weights, is off.
 field_of_view:
   shape: [40, 28, 80]
-  spacing_mm: [10, 10, 10]
 pet_vqgan: &vqgan
   network:
     widths: [16, 32]

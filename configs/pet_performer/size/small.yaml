@@ -1,7 +1,6 @@
 # Trains within 45 minutes on two cores: 8,400 tokens a scan.
 field_of_view:
   shape: [80, 56, 120]
-  spacing_mm: [6, 6, 6]
 lpips:
   network: vgg
   slice_share: 0.03

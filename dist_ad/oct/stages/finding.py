@@ -1,5 +1,8 @@
 """The stages that use the trained networks: calibrate, detect, evaluate and report."""
 
+from functools import partial
+
+from dist_ad.errors import refuse_or_skip
 from dist_ad.evaluation.publish import publish_metrics
 from dist_ad.files import read_json
 from dist_ad.models.runtime import Device
@@ -22,7 +25,8 @@ def calibrate(context: Context) -> None:
 
 def detect(context: Context) -> None:
     model, entries = context.inputs["calibrate/model"], open_split(context.inputs["shard/test.json"])
-    detection.detect(model, entries, context.out / "detections", context.settings.runtime.as_overrides())
+    on_failures = partial(refuse_or_skip, total=len(entries), may_skip=context.settings.data.skip_bad_cases)
+    detection.detect(model, entries, context.out / "detections", context.settings.runtime.as_overrides(), on_failures)
 
 
 def evaluate(context: Context) -> None:

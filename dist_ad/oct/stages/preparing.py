@@ -12,12 +12,13 @@ from dist_ad.data.tar_shards import RECORD, index_path, write_shard
 from dist_ad.distributed import world
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, raise_for_failed_cases, refuse_or_skip
-from dist_ad.files import digest, read_json, write_json
+from dist_ad.files import digest, read_json, remove_drafts, write_json
 from dist_ad.oct import store
 from dist_ad.oct.cohort import divide
 from dist_ad.oct.phantoms import write_phantoms
 from dist_ad.oct.scan import Entry
 from dist_ad.oct.views import flat_view, square_view
+from dist_ad.report.quality import PAGE
 from dist_ad.stage import StageContext
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ def shard(context: Context) -> None:
     entries, root, failures = store.find_cases(source), source, {}
     if not store.is_store(source):
         root = context.shared / f"b-scans-{digest(str(source))[:8]}"
-        failures = store.shard(entries, root)
+        failures = store.shard(source, entries, root)
+        log.info(f"shard: scans and their ROIs are shown in {root / PAGE}")
     refuse_or_skip(failures, len(entries), data.skip_bad_cases)
     scans = store.BScanStore(root)
     cases = [scans.case(entry.name) for entry in entries if entry.name not in failures]
@@ -79,4 +81,6 @@ def resample(context: Context) -> None:
         for first in range(0, len(entries), store.SCANS_PER_TAR):
             tars.append((context.out / split / f"views-{first:08d}.tar", entries[first : first + store.SCANS_PER_TAR]))
     mine = [(tar, entries) for tar, entries in ranks.share(tars) if not index_path(tar).exists()]
+    for tar, _ in mine:
+        remove_drafts(tar.parent, tar.name, index_path(tar).name)
     raise_for_failed_cases(for_each("resample", {str(tar): partial(write_shard, tar, views(own)) for tar, own in mine}))

@@ -10,11 +10,12 @@ from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
 from dist_ad.errors import raise_for_failed_cases
 from dist_ad.evaluation.publish import publish_metrics
-from dist_ad.files import read_json
+from dist_ad.files import read_json, remove_drafts
 from dist_ad.models.runtime import Device
 from dist_ad.pet import calibrate as calibration
 from dist_ad.pet import detect as detection
 from dist_ad.pet import evaluate as evaluation
+from dist_ad.pet.cohort import model_tracer
 from dist_ad.pet.detector import Detector, Maps
 from dist_ad.pet.report import write_report
 from dist_ad.pet.results import Results
@@ -36,7 +37,7 @@ def sample(context: Context) -> None:
     """Score the validation scans. It is apart from `calibrate`, so that a new rule costs no new sampling."""
     job, ranks = context.settings, world.current()
     if ranks.is_main:
-        VolumeStore.open_or_create(context.out / "maps", MAPS)
+        remove_drafts(VolumeStore.open_or_create(context.out / "maps", MAPS).root)
     ranks.barrier()
     store, device = VolumeStore(context.out / "maps", MAPS), Device.choose(job.runtime)
 
@@ -71,8 +72,14 @@ def calibrate(context: Context) -> None:
     rule = calibration.choose_rule(job.calibration, [scans.case(name).label for name in names])
     threshold, how = calibration.calibrate(rule, cases(), job.calibration, job.growing)
     log.info(f"calibrate: threshold {threshold:.2f}, by the rule '{rule}' on {how['scans']} validation scans")
-    count = len(read_json(context.inputs["shard/train.json"])["cases"])
-    description = {"trained_on": job.trained_on(count), "threshold": threshold, "calibration": how}
+    trained = open_split(context.inputs["shard/train.json"])[1]
+    tracer = model_tracer(job.data.tracer, map(scans.tracer, trained))
+    description = {
+        "trained_on": job.trained_on(len(trained)),
+        "tracer": tracer,
+        "threshold": threshold,
+        "calibration": how,
+    }
     Detector.assemble(context).save(context.out / "model", description)
 
 

@@ -1,4 +1,4 @@
-"""The stages that bring scans into the run: phantoms, shard and resample."""
+"""The stages that bring scans into the run: phantoms, shard, template and resample."""
 
 import logging
 from functools import partial
@@ -9,19 +9,28 @@ import numpy as np
 from dist_ad.config.pet import PetJob
 from dist_ad.data.splits import Case, assign_splits, write_listings
 from dist_ad.data.volume_store import VolumeStore, is_store
+from dist_ad.distributed import stop
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, raise_for_failed_cases
-from dist_ad.files import digest, read_json, write_json
+from dist_ad.files import digest, read_json, remove_drafts, write_json
+from dist_ad.models.description import WEIGHTS, read_description
+from dist_ad.models.folder import load_weights, save_weights
 from dist_ad.pet import store
 from dist_ad.pet.calibrate import choose_rule
-from dist_ad.pet.cohort import usable
+from dist_ad.pet.cohort import model_tracer, other_tracer, usable
+from dist_ad.pet.detector import Detector, build_template
 from dist_ad.pet.phantoms import write_phantoms
+from dist_ad.pet.registration import sketch
 from dist_ad.pet.space import view
 from dist_ad.pet.store import ScanStore
+from dist_ad.pet.template import Template
+from dist_ad.report.quality import PAGE
 from dist_ad.stage import StageContext
 
 log = logging.getLogger(__name__)
 
+TEMPLATE_SCANS = 48
+REGISTRATION = "field_of_view.registration"
 VIEWS = "scans in a model's field of view"
 Context = StageContext[PetJob]
 
@@ -55,8 +64,13 @@ def shard(context: Context) -> None:
     studies, root, failures = store.find_cases(source), source, {}
     if not is_store(source):
         root = context.shared / f"store-{digest(str(source))[:8]}"
-        failures = store.shard(studies, root)
+        failures = store.shard(source, studies, root)
+        log.info(f"shard: each scan is shown in {root / PAGE}")
     scans = ScanStore(root)
+    stated = {study.name: scans.tracer(study.name) for study in studies if study.name not in failures}
+    training = [stated.get(study.name) for study in studies if study.split in (None, "train")]
+    tracer = model_tracer(job.data.tracer, training)
+    failures |= {name: cause for name, own in stated.items() if (cause := other_tracer(own, tracer, "data.tracer"))}
     cases = [scans.case(study.name) for study in usable(job, studies, failures)]
     splits = assign_splits(cases, job.data.val_share, job.data.test_share)
     splits["train"] = _training_cases(splits["train"], job)
@@ -69,16 +83,43 @@ def shard(context: Context) -> None:
         write_json(context.out / f"{split}.json", {"split": shown, "cases": listed})
 
 
-def resample(context: Context) -> None:
-    def add(scans: ScanStore, views: VolumeStore, name: str) -> None:
-        seen = view(scans.scan(name), context.settings.field_of_view)
-        arrays = {"pet": seen.suv.clip(max=np.finfo(np.float16).max).astype(np.float16)}
-        arrays |= {} if seen.ct is None else {"ct": seen.ct.round().astype(np.int16)}
-        views.write(name, arrays, {"affine": seen.grid.affine.tolist()})
+def template(context: Context) -> None:
+    job, learned = context.settings, Template(context.settings.performer.network.use_ct)
+    if job.init_from and Detector.settings_of(read_description(Path(job.init_from), job.job))[REGISTRATION] == "affine":
+        # The networks have learned where things lie in their own space.
+        load_weights(learned, Path(job.init_from, WEIGHTS), prefix="template.")
+    else:
+        scans, names = open_split(context.inputs["shard/train.json"])
+        chosen = sorted(names, key=scans.content_digest)[:TEMPLATE_SCANS]
+        sketches, spacings = [], []
+        for scan in map(scans.scan, stop.between(chosen)):
+            sketches.append(sketch(scan, learned.use_ct))
+            spacings.append(scan.suv.as_ras().grid.spacing_mm)
+        learned.learn(sketches, np.median(spacings, axis=0), job.field_of_view)
+    log.info(f"template: the model's voxels are {' x '.join(f'{side:g}' for side in learned.spacing_mm)} mm")
+    save_weights(context.out / WEIGHTS, learned.state_dict())
 
-    work: dict[str, partial[None]] = {}
+
+def open_template(context: Context) -> Template | None:
+    if learned := build_template(context.settings.detector):
+        load_weights(learned, context.inputs[f"template/{WEIGHTS}"])
+    return learned
+
+
+def resample(context: Context) -> None:
+    space = open_template(context)
+
+    def add(scans: ScanStore, views: VolumeStore, name: str) -> list[str]:
+        seen = view(scans.scan(name), context.settings.field_of_view, space)
+        arrays = {"pet": seen.suv.clamp(max=65504).half().numpy()}
+        arrays |= {} if seen.ct is None else {"ct": seen.ct.round().short().numpy()}
+        views.write(name, arrays, {"affine": seen.grid.affine.tolist()})
+        return seen.warnings
+
+    work: dict[str, partial[list[str]]] = {}
     for split in ("train", "val"):
         scans, names = open_split(context.inputs[f"shard/{split}.json"])
         views = VolumeStore.open_or_create(context.out / split, VIEWS)
+        remove_drafts(views.root)
         work |= {name: partial(add, scans, views, name) for name in names if name not in views}
     raise_for_failed_cases(for_each("resample", work))

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from dist_ad.config.pet import PetJob
 from dist_ad.data.tar_shards import index_path, write_shard
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
-from dist_ad.files import seed_from
+from dist_ad.files import remove_drafts, seed_from
 from dist_ad.models.description import WEIGHTS
 from dist_ad.models.folder import load_weights
 from dist_ad.models.runtime import Device
@@ -17,7 +18,7 @@ from dist_ad.models.vqgan3d import Vqgan3d
 from dist_ad.pet.augment import augment
 from dist_ad.pet.performer_task import PerformerTask
 from dist_ad.pet.samples import Sequences, Volumes
-from dist_ad.pet.stages.preparing import VIEWS, Context
+from dist_ad.pet.stages.preparing import VIEWS, Context, open_template
 from dist_ad.pet.vqgan_task import VqganTask
 from dist_ad.progress import Progress
 from dist_ad.train.fit import fit
@@ -32,8 +33,15 @@ def _views(context: Context, split: str) -> VolumeStore:
     return VolumeStore(context.inputs[f"resample/{split}"], VIEWS)
 
 
+def _with_spacing(context: Context) -> PetJob:
+    """Augmentations are in millimetres, and the template may have chosen the voxel size."""
+    job, template = context.settings, open_template(context)
+    field = job.field_of_view.model_copy(update={"spacing_mm": template.spacing_mm} if template else {})
+    return job.model_copy(update={"field_of_view": field})
+
+
 def vqgan(context: Context) -> None:
-    job, modality = context.settings, context.name.removesuffix("_vqgan")
+    job, modality = _with_spacing(context), context.name.removesuffix("_vqgan")
     if not job.vqgans[modality].loss.lpips:
         log.info(f"{context.name}: LPIPS is switched off, so no pretrained weights are needed")
     samples, validation = (Volumes(_views(context, split), [modality], job.intensity) for split in ("train", "val"))
@@ -41,7 +49,7 @@ def vqgan(context: Context) -> None:
 
 
 def tokenise(context: Context) -> None:
-    job, ranks = context.settings, world.current()
+    job, ranks = _with_spacing(context), world.current()
     device = Device.choose(job.runtime)
     vqgans = {modality: Vqgan3d(settings.network) for modality, settings in job.vqgans.items()}
     for modality, network in vqgans.items():
@@ -51,7 +59,7 @@ def tokenise(context: Context) -> None:
     @torch.no_grad()
     def encode(modality: str, volume: torch.Tensor, seed: int | None) -> np.ndarray:
         if seed is not None:
-            volume = augment(volume, modality, seed, job.augmentation, job.field_of_view.spacing_mm)
+            volume = augment(volume, modality, seed, job.augmentation, job.field_of_view.known_spacing_mm)
         with device.autocast():
             return vqgans[modality].tokenise(volume.float()[None, None])[0].short().cpu().numpy()
 
@@ -69,6 +77,8 @@ def tokenise(context: Context) -> None:
             tar = context.out / split / f"tokens-{first // CASES_PER_TAR:06d}.tar"
             shards.append((tar, sequences(volumes, first, augmentations)))
     mine = [(tar, content) for tar, content in ranks.share(shards) if not index_path(tar).exists()]
+    for tar, _ in mine:
+        remove_drafts(tar.parent, tar.name, index_path(tar).name)
     with Progress("tokenise", len(mine), visible=ranks.is_main) as progress:
         for tar, content in stop.between(mine):
             write_shard(tar, content)

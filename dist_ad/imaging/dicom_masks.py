@@ -1,0 +1,116 @@
+"""Lesion masks from RTSTRUCT and DICOM SEG."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from pydicom.dataset import Dataset
+
+from dist_ad.errors import UserError, reading
+from dist_ad.imaging.dicom import read_dataset
+from dist_ad.imaging.dicom_volume import LPS_TO_RAS
+from dist_ad.imaging.volume import Grid, Volume, check_size, transform
+
+LESION = re.compile(r"gtv|mtv|tumou?r|lesion|mass(?!eter)|neoplasm|metasta|carcinoma|lymphoma|nodule", re.IGNORECASE)
+#: Organs, and the margins that are drawn round a tumour.
+NO_LESION = re.compile(
+    r"edema|ptv|ctv|margin|external|organ|avoidance|support|body|anatomical|background|reference", re.IGNORECASE
+)
+#: How far a contour may lie from a slice, as a share of the slice spacing.
+PLANE_TOLERANCE = 0.25
+
+
+def referenced_series(header: Dataset) -> set[str]:
+    studies = [
+        s for f in header.get("ReferencedFrameOfReferenceSequence", []) for s in f.get("RTReferencedStudySequence", [])
+    ]
+    items = [
+        *header.get("ReferencedSeriesSequence", []),
+        *(s for one in studies for s in one.get("RTReferencedSeriesSequence", [])),
+    ]
+    return {str(item.get("SeriesInstanceUID")) for item in items}
+
+
+def _choose(path: Path, structures: Mapping[int, tuple[str, str]], wanted: Sequence[str]) -> list[int]:
+    """`structures` gives each number's name and kind."""
+    names = {number: name.strip().casefold() for number, (name, _) in structures.items()}
+    listed = ", ".join(name for name, _ in structures.values())
+    if wanted:
+        if missing := [name for name in wanted if name.casefold() not in names.values()]:
+            raise UserError(f"{path} has no structure named '{missing[0]}'. It has: {listed}.")
+        return [number for number, name in names.items() if name in map(str.casefold, wanted)]
+    possible = {n: " ".join(words) for n, words in structures.items() if not NO_LESION.search(" ".join(words))}
+    chosen = [number for number, words in possible.items() if LESION.search(words) or len(structures) == 1]
+    if not chosen:
+        raise UserError(
+            f"Which of the structures in {path} are lesions: {listed}? Name them in a manifest's 'structures'."
+        )
+    return chosen
+
+
+def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
+    from matplotlib.path import Path as Polygon
+
+    mask, to_voxels = np.zeros(grid.shape, bool), np.linalg.inv(grid.affine) @ LPS_TO_RAS
+    for contour in contours:
+        if not str(contour.ContourGeometricType).startswith("CLOSED"):
+            continue
+        points = transform(to_voxels, np.array(contour.ContourData, float).reshape(-1, 3))
+        plane = round(points[:, 2].mean())
+        if not 0 <= plane < grid.shape[2]:
+            continue
+        if abs(points[:, 2] - plane).max() > PLANE_TOLERANCE:
+            raise UserError(f"The contours in {path} do not lie on the slices. Add the series that they were drawn on.")
+        first, last = (
+            np.ceil(ends).clip(0, grid.shape[:2]).astype(int) for ends in (points[:, :2].min(0), points[:, :2].max(0))
+        )
+        centres = np.mgrid[first[0] : last[0], first[1] : last[1]].reshape(2, -1).T
+        # A contour inside another is a hole.
+        mask[centres[:, 0], centres[:, 1], plane] ^= Polygon(points[:, :2]).contains_points(centres)
+    return mask
+
+
+def _read_contours(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[str]) -> tuple[Volume, dict[str, bool]]:
+    kinds = {
+        int(o.ReferencedROINumber): o.get("RTROIInterpretedType") for o in dataset.get("RTROIObservationsSequence", [])
+    }
+    contours = {int(roi.ReferencedROINumber): roi.get("ContourSequence", []) for roi in dataset.ROIContourSequence}
+    structures = {
+        int(s.ROINumber): (str(s.ROIName), str(kinds.get(int(s.ROINumber)) or ""))
+        for s in dataset.StructureSetROISequence
+    }
+    chosen, mask = _choose(path, structures, wanted), np.zeros(grid.shape, bool)
+    for number in chosen:
+        mask |= _fill(contours.get(number, []), grid, path)
+    if not mask.any():
+        # It would pass for a scan that is known to be normal.
+        raise UserError(f"No contour of {path} encloses a voxel of the scan. Do they belong together?")
+    return Volume(mask, grid.affine), {name: number in chosen for number, (name, _) in structures.items()}
+
+
+def _read_segments(dataset: Dataset, path: Path, wanted: Sequence[str]) -> tuple[Volume, dict[str, bool]]:
+    from highdicom.seg import Segmentation
+
+    def kind(segment: Dataset) -> str:
+        return " ".join(str(code.get("CodeMeaning")) for code in segment.get("SegmentedPropertyTypeCodeSequence", []))
+
+    check_size((dataset.Columns, dataset.Rows, int(dataset.get("NumberOfFrames") or 1)), path)
+    structures = {
+        int(s.SegmentNumber): (str(s.SegmentLabel), kind(s)) for s in dataset.SegmentSequence if s.SegmentNumber
+    }
+    chosen = _choose(path, structures, wanted)
+    found = Segmentation.from_dataset(dataset, copy=False).get_volume(segment_numbers=chosen)
+    mask = Volume(np.asarray((found.array >= 0.5).any(-1)), LPS_TO_RAS @ found.affine)
+    return mask, {name: number in chosen for number, (name, _) in structures.items()}
+
+
+def read_dicom_mask(path: Path, grid: Grid, wanted: Sequence[str] = ()) -> tuple[Volume, dict[str, bool]]:
+    """The mask, and whether each structure is in it. Contours are filled on `grid`, the one they were drawn on."""
+    with reading(path, "RTSTRUCT or DICOM SEG"):
+        dataset = read_dataset(path)
+        return (
+            _read_segments(dataset, path, wanted)
+            if dataset.Modality == "SEG"
+            else _read_contours(dataset, path, grid, wanted)
+        )

@@ -1,0 +1,55 @@
+"""`dist-ad convert`: each study as NIfTI files, every image on its own grid."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dist_ad.distributed.threads import for_each
+from dist_ad.errors import UserError, raise_for_failed_cases
+from dist_ad.files import read_json, remove_drafts, replacing, write_json
+from dist_ad.imaging.nifti import write_nifti
+from dist_ad.imaging.volume import Volume
+from dist_ad.pet.scan import CONVERSION, Study, check_images
+from dist_ad.pet.store import find_cases
+
+
+def _convert(study: Study, folder: Path) -> list[str]:
+    if study.problem or not study.inputs:
+        raise UserError(study.problem or "It is in a store already. Give the folder that the store was made from.")
+    if folder.exists():
+        earlier = read_json(folder / CONVERSION) if (folder / CONVERSION).is_file() else {}
+        if earlier.get("source") != study.source:
+            raise UserError(f"{folder} is in the way: it was not converted from {study.source}. Give another folder.")
+        if earlier["stamp"] == study.stamp:
+            return []
+        if added := {file.name for file in folder.iterdir()} - {CONVERSION, *earlier["files"]}:
+            raise UserError(
+                f"The study has changed, and converting it anew would lose {folder / added.pop()}. Move that."
+            )
+    images = study.inputs.read()
+    check_images(images)
+    volumes = {"SUV.nii.gz": images.suv}
+    if images.ct:
+        whole = images.ct.voxels.astype(np.int16)
+        volumes["CT.nii.gz"] = Volume(whole, images.ct.affine) if np.array_equal(whole, images.ct.voxels) else images.ct
+    if images.mask:
+        volumes["SEG.nii.gz"] = Volume(images.mask.voxels > 0, images.mask.affine)
+    identity = {key: getattr(study, key) for key in ("source", "stamp", "patient", "split", "normal")}
+    with replacing(folder) as draft:
+        write_json(draft / CONVERSION, identity | dict(images.notes) | {"files": list(volumes)})
+        for name, volume in volumes.items():
+            write_nifti(draft / name, volume)
+    return list(images.notes.get("warnings", ()))
+
+
+def convert(source: Path, out: Path, workers: int | None) -> int:
+    """Returns the number of cases."""
+    if out.resolve().is_relative_to(source.resolve()):
+        raise UserError(f"{out} lies inside {source}, where each study would then be found twice. Give another folder.")
+    studies = find_cases(source)
+    out.mkdir(parents=True, exist_ok=True)
+    remove_drafts(out, *(study.name for study in studies))
+    work = {study.name: partial(_convert, study, out / study.name) for study in studies}
+    raise_for_failed_cases(for_each("convert", work, workers, apart=True))
+    return len(studies)
