@@ -4,9 +4,12 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+
+from threadpoolctl import threadpool_limits
 
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
@@ -22,6 +25,18 @@ CASES_WORTH_A_PROCESS = 6
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _without_openmp() -> None:
+    """A helper that starts a team of its own crowds the cores, and OpenMP then slows every operation of the others."""
+    if torch := sys.modules.get("torch"):
+        torch.get_num_threads()  # PyTorch sets a thread's team size at its first call there.
+        threadpool_limits(1, "openmp")
+
+
+def helpers(count: int) -> ThreadPoolExecutor:
+    """Threads that each use one core."""
+    return ThreadPoolExecutor(count, initializer=_without_openmp)
 
 
 def _serve_parent() -> None:
@@ -40,12 +55,10 @@ def _serve_parent() -> None:
 def _pool(workers: int, in_processes: bool) -> Executor:
     if in_processes:
         return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _serve_parent)
-    return ThreadPoolExecutor(workers)
+    return helpers(workers)
 
 
 def _alone(function: Callable[[], Sequence[str] | None]) -> Sequence[str] | None:
-    from threadpoolctl import threadpool_limits
-
     with threadpool_limits(1, "blas"):
         return function()
 
@@ -57,8 +70,6 @@ def for_each(
 
     Threads suit work that is mostly decompression and NumPy. `apart` allows processes, for work that is mostly Python.
     """
-    from threadpoolctl import threadpool_limits
-
     failures, workers = {}, workers or min(cores(), MOST_WORKERS)
     in_processes = apart and workers > 1 and len(work) >= CASES_WORTH_A_PROCESS * workers
     pool = _pool(workers, in_processes)

@@ -16,7 +16,7 @@ from dist_ad.models.folder import Model
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan2d import Vqgan2d
 from dist_ad.oct.networks import PATCH, Backbone, Outline, PatchMemory, patch_features, patches_inside
-from dist_ad.oct.retina import Retina, epithelium_seen, find_retina
+from dist_ad.oct.retina import TISSUE, VITREOUS, Retina, epithelium_seen, find_retina
 from dist_ad.oct.roi import resize, white_border
 from dist_ad.oct.scan import BScan
 from dist_ad.oct.views import Arrays, square_view
@@ -105,7 +105,11 @@ class FeatureDetector(Detector):
         distances = distances * (0.5 + 0.5 * seen.reshape(-1, PATCH).mean(1))
         novelty = np.sort(distances, axis=None)[-NOVEL_PATCHES:].mean()
         unfamiliar = (resize(distances, view.image.shape) - 1).clip(min=0)
-        values = ((0.7 * fluid + 0.3 * abnormal) * (0.3 + 0.7 * seen) + 0.1 * unfamiliar) * view.inside
+        # The network is as sure of a cyst's walls as of its middle, and grey tells them apart.
+        darkness = ((TISSUE - ndimage.gaussian_filter(view.image, 1)) / (TISSUE - VITREOUS)).clip(0, 1)
+        values = (
+            (fluid * (0.35 + 0.35 * darkness) + 0.3 * abnormal) * (0.3 + 0.7 * seen) + 0.1 * unfamiliar
+        ) * view.inside
         return Finding(
             float(area * novelty**self.settings.score.novelty_power), view.to_scan(values, scan.pixels.shape)
         )

@@ -1,14 +1,14 @@
 """Runs a detector over B-scans: in batches on the device, with reading and writing in threads."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 import torch
 
 from dist_ad.distributed import stop
-from dist_ad.distributed.threads import MOST_WORKERS
+from dist_ad.distributed.threads import MOST_WORKERS, helpers
 from dist_ad.errors import UserError
 from dist_ad.models.runtime import Device
 from dist_ad.oct.detector import Detector, Finding
@@ -51,7 +51,7 @@ def examine(
         return done
 
     batches = [entries[first : first + BATCH] for first in range(0, len(entries), BATCH)]
-    with ThreadPoolExecutor(min(torch.get_num_threads(), MOST_WORKERS)) as pool:
+    with helpers(min(torch.get_num_threads(), MOST_WORKERS)) as pool:
         reading = [(entry, pool.submit(read, entry)) for entry in entries[:BATCH]]
         finishing: list[tuple[Entry, Future[None]]] = []
         for following in [*batches[1:], []]:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -11,6 +11,7 @@ from typing import Self
 from safetensors.torch import load
 
 from dist_ad.config.common import Checkpoints
+from dist_ad.distributed.threads import helpers
 from dist_ad.distributed.world import World
 from dist_ad.errors import UserError
 from dist_ad.files import check_format, digest_path, discard, read_json, remove_drafts, replacing, write_json
@@ -56,7 +57,7 @@ class CheckpointWriter:
 
     def __init__(self, folder: Path, settings: Checkpoints, world: World) -> None:
         self.folder, self.settings, self.world = folder, settings, world
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = helpers(1)
         self._writing: Future[None] | None = None
         self._last_save = time.monotonic()
 

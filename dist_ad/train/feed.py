@@ -3,11 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import torch
 
 from dist_ad.data.order import Draw
+from dist_ad.distributed.threads import helpers
 from dist_ad.train.task import Batch, Samples
 
 STEPS_AHEAD = 3
@@ -40,7 +41,7 @@ class Feed:
     def __iter__(self) -> Iterator[MicroBatches]:
         ahead: deque[Future[MicroBatches]] = deque()
         # On a CPU, more readers would only take cores from the step.
-        with ThreadPoolExecutor(STEPS_AHEAD if self.place.type == "cuda" else 1) as readers:
+        with helpers(STEPS_AHEAD if self.place.type == "cuda" else 1) as readers:
             for step in self.steps:
                 ahead.append(readers.submit(self._load, step))
                 if len(ahead) > STEPS_AHEAD:
