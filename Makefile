@@ -33,4 +33,6 @@ bench: install
 gpu-checks: install
 	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-ddp
 	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-zero3 engine=zero3
+	$(BIN)/dist-ad demo oct runtime.device=cuda run_dir=runs/gpu-oct
+	$(BIN)/dist-ad launch oct_features size=demo data.source=phantoms cluster=local runtime.device=cuda run_dir=runs/gpu-features
 	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-bench.json $(BENCH_OPTIONS)

@@ -175,7 +175,7 @@ class Memory(Section):
 
 class Fusion(Section):
     #: The power of the distance from normal patches in a scan's score; 0 leaves the outline network alone in it.
-    novelty_power: float = Field(2, ge=0, le=16)
+    novelty_power: float = Field(6, ge=0, le=16)
 
 
 class FeaturesSettings(Section):

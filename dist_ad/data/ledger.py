@@ -15,6 +15,8 @@ from dist_ad.files import digest, read_json, remove, write_json
 
 T = TypeVar("T")
 
+NAME_IS_TAKEN = "The store has another scan of this name"
+
 
 @dataclass(frozen=True)
 class Part:
@@ -94,6 +96,10 @@ class Ledger:
         causes = read_json(file) if (file := self.folder / "refused.json").is_file() else {}
         expected = self.expected() if causes else set()
         return {name: cause for name, cause in causes.items() if name in expected}
+
+    def outdated(self) -> dict[str, str]:
+        """Refusals of a case's new form, after which any old form in the store must not be used."""
+        return {name: cause for name, cause in self.refused().items() if not cause.startswith(NAME_IS_TAKEN)}
 
     def missing(self, held: Collection[str]) -> dict[str, str]:
         absent = self.expected() - set(held) - self.refused().keys()

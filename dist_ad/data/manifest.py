@@ -53,6 +53,7 @@ COLUMNS = {
 PATH_COLUMNS = ("image", "ct", "mask")
 NORMAL_WORDS = ("normal", "healthy", "control", "good", "negative")
 UNKNOWN_WORDS = ("unknown", "unlabelled", "unlabeled", "unsorted", "unclassified", "ungraded", "ungradable")
+_MASK_FILE = re.compile(r"\.(nii|nii\.gz|dcm|png|tiff?|mh[ad])\s*$", re.IGNORECASE)
 _BLANKS = ("", "-", "na", "n/a", "#n/a", "nan", "null")
 
 
@@ -61,6 +62,12 @@ def _plain(title: str) -> str:
 
 
 _COLUMN_OF = {_plain(title): column for column, others in COLUMNS.items() for title in (column, *others)}
+
+
+def plain_id(text: str) -> str | None:
+    """A spreadsheet may turn 007 into 7 or 7.0 in some rows only."""
+    text = unicodedata.normalize("NFC", text).strip().casefold()
+    return (number[1] if (number := re.fullmatch(r"0*(\d+)([.,]0+)?", text)) else text) or None
 
 
 @dataclass(frozen=True)
@@ -130,9 +137,7 @@ class Row:
 
     @property
     def patient(self) -> str | None:
-        """A spreadsheet may turn 007 into 7 or 7.0 in some rows only."""
-        text = unicodedata.normalize("NFC", self.cells.get("patient", "")).casefold()
-        return (number[1] if (number := re.fullmatch(r"0*(\d+)([.,]0+)?", text)) else text) or None
+        return plain_id(self.cells.get("patient", ""))
 
     @property
     def split(self) -> str | None:
@@ -204,6 +209,9 @@ def read_manifest(path: Path, *, report: bool = False) -> list[Row]:
     rows = []
     for line, texts in enumerate(body, header_line + 1):
         cells = {column: text.strip() for column, text in zip(columns, texts, strict=False) if column}
+        if "mask" not in cells and _MASK_FILE.search(cells.get("label", "")):
+            # As in MONAI's lists.
+            cells["mask"] = cells.pop("label")
         row = Row(path, line, {column: text for column, text in cells.items() if text.lower() not in _BLANKS})
         if not row.cells or texts == header or texts[0].lstrip().startswith("# "):
             continue

@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from os.path import commonpath
 from pathlib import Path
@@ -13,11 +14,13 @@ from pydicom.misc import is_dicom
 from pydicom.uid import JPEG2000TransferSyntaxes, JPEGLSTransferSyntaxes
 
 from dist_ad.errors import UserError, reading
+from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
 # pydicom quotes odd values in its warnings, and those may be names or birth dates.
 warnings.filterwarnings("ignore", module="pydicom")
 
+MANY_FILES = 5000
 IMAGES, MASKS = ("PT", "CT"), ("RTSTRUCT", "SEG")
 _SERIES_TAGS = [
     *("SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "FrameOfReferenceUID", "PatientID", "SeriesNumber"),
@@ -79,9 +82,9 @@ def frame_headers(dataset: Dataset) -> Iterator[Dataset]:
     shared = dataset.get("SharedFunctionalGroupsSequence") or []
     common = {element.tag: element for element in dataset if element.tag.group not in (0x5200, 0x7FE0)}
     for own in dataset.get("PerFrameFunctionalGroupsSequence") or [Dataset()]:
-        header = Dataset(dict(common))
+        header = Dataset({tag: copy(element) for tag, element in common.items()})
         for group in (element for item in (*shared, own) for element in item if element.VR == "SQ" and element.value):
-            header.update({element.tag: element for element in group.value[0]})
+            header.update({element.tag: copy(element) for element in group.value[0]})
         yield header
 
 
@@ -92,11 +95,21 @@ def _is_wanted(header: Dataset) -> bool:
     return header.get("Modality") in (*IMAGES, *MASKS) and not is_picture and not is_projection
 
 
-def find_series(files: Iterable[Path]) -> list[Series]:
+def _counted(files: Sequence[Path]) -> Iterator[Path]:
+    if len(files) < MANY_FILES:
+        yield from files
+        return
+    with Progress("reading headers", len(files)) as progress:
+        for path in files:
+            yield path
+            progress.advance()
+
+
+def find_series(files: Sequence[Path]) -> list[Series]:
     """The PET and CT series among `files`, and each file of contours or segments. Second copies are left out."""
     found: dict[tuple[str, str], Series] = {}
     seen, copies = set(), []
-    for path in files:
+    for path in _counted(files):
         try:
             with reading(path, "DICOM file"):
                 if not (header := read_header(path, _SERIES_TAGS)) or not _is_wanted(header):

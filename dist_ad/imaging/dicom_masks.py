@@ -1,6 +1,5 @@
 """Lesion masks from RTSTRUCT and DICOM SEG."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,15 +9,17 @@ from pydicom.dataset import Dataset
 from dist_ad.errors import UserError, reading
 from dist_ad.imaging.dicom import read_dataset
 from dist_ad.imaging.dicom_volume import LPS_TO_RAS
+from dist_ad.imaging.structures import UnclearMask, is_lesion
 from dist_ad.imaging.volume import Grid, Volume, check_size, transform
 
-LESION = re.compile(r"gtv|mtv|tumou?r|lesion|mass(?!eter)|neoplasm|metasta|carcinoma|lymphoma|nodule", re.IGNORECASE)
-#: Organs, and the margins that are drawn round a tumour.
-NO_LESION = re.compile(
-    r"edema|ptv|ctv|margin|external|organ|avoidance|support|body|anatomical|background|reference", re.IGNORECASE
-)
 #: How far a contour may lie from a slice, as a share of the slice spacing.
 PLANE_TOLERANCE = 0.25
+
+
+def frames_of(header: Dataset) -> set[str]:
+    return {
+        str(item.get("FrameOfReferenceUID")) for item in (header, *header.get("ReferencedFrameOfReferenceSequence", []))
+    }
 
 
 def referenced_series(header: Dataset) -> set[str]:
@@ -40,10 +41,9 @@ def _choose(path: Path, structures: Mapping[int, tuple[str, str]], wanted: Seque
         if missing := [name for name in wanted if name.casefold() not in names.values()]:
             raise UserError(f"{path} has no structure named '{missing[0]}'. It has: {listed}.")
         return [number for number, name in names.items() if name in map(str.casefold, wanted)]
-    possible = {n: " ".join(words) for n, words in structures.items() if not NO_LESION.search(" ".join(words))}
-    chosen = [number for number, words in possible.items() if LESION.search(words) or len(structures) == 1]
-    if not chosen:
-        raise UserError(
+    said = {number: is_lesion(" ".join(words)) for number, words in structures.items()}
+    if not (chosen := [number for number, answer in said.items() if answer or (answer is None and len(said) == 1)]):
+        raise UnclearMask(
             f"Which of the structures in {path} are lesions: {listed}? Name them in a manifest's 'structures'."
         )
     return chosen
@@ -61,7 +61,9 @@ def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
         if not 0 <= plane < grid.shape[2]:
             continue
         if abs(points[:, 2] - plane).max() > PLANE_TOLERANCE:
-            raise UserError(f"The contours in {path} do not lie on the slices. Add the series that they were drawn on.")
+            raise UnclearMask(
+                f"The contours in {path} do not lie on the slices. Add the series that they were drawn on."
+            )
         first, last = (
             np.ceil(ends).clip(0, grid.shape[:2]).astype(int) for ends in (points[:, :2].min(0), points[:, :2].max(0))
         )
@@ -85,7 +87,7 @@ def _read_contours(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[st
         mask |= _fill(contours.get(number, []), grid, path)
     if not mask.any():
         # It would pass for a scan that is known to be normal.
-        raise UserError(f"No contour of {path} encloses a voxel of the scan. Do they belong together?")
+        raise UnclearMask(f"No contour of {path} encloses a voxel of the scan. Do they belong together?")
     return Volume(mask, grid.affine), {name: number in chosen for number, (name, _) in structures.items()}
 
 

@@ -17,7 +17,8 @@ from dist_ad.imaging.volume import Volume, check_size
 DamagedGzip = cast(type[Exception], isal_zlib.error)
 MOST_GZIP_RATIO = 1032
 READ_BYTES = 1 << 22
-MM_PER_UNIT = {"meter": 1000, "micron": 0.001}
+#: By NIfTI's codes for metres and micrometres.
+MM_PER_UNIT = {1: 1000, 3: 0.001}
 
 
 def is_nifti(path: Path) -> bool:
@@ -53,7 +54,7 @@ def read_nifti(path: Path, as_stored: bool = False) -> Volume:
         if not (image.header["sform_code"] or image.header["qform_code"]):
             raise UserError(f"{path} states no orientation, so left and right are unknown. Set its sform or qform.")
         affine = np.array(image.affine, float)
-        affine[:3] *= MM_PER_UNIT.get(image.header.get_xyzt_units()[0], 1)
+        affine[:3] *= MM_PER_UNIT.get(int(image.header["xyzt_units"]) & 7, 1)
         if not np.isfinite(affine).all() or abs(np.linalg.det(affine)) < 1e-9:
             raise UserError(f"{path} has an affine that cannot be inverted.")
         return Volume(_voxels(path, image.dataobj, as_stored).reshape(shape[:3], order="F"), affine)

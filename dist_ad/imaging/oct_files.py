@@ -150,7 +150,7 @@ def _dicom_header(path: Path) -> Header | None:
     if header is None or header.get("Modality") != "OPT":
         return None
     frames, position = int(header.get("NumberOfFrames") or 1), int(header.get("InstanceNumber") or 0)
-    return Header(frames, header.get("PatientID"), header.get("SeriesInstanceUID"), position)
+    return Header(frames, str(header.get("PatientID") or ""), header.get("SeriesInstanceUID"), position)
 
 
 def _read_dicom(path: Path) -> Stack:

@@ -1,6 +1,7 @@
 """From a PET series' rescaled values to body-weight SUV. A missing fact is refused by name, never guessed."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -83,8 +84,12 @@ def _private_text(header: Dataset, tag: tuple[int, int]) -> str:
     return (value.decode("ascii") if isinstance(value, bytes) else str(value or "")).strip("\0 ")
 
 
-def _date_time(text: str) -> datetime:
-    return datetime.combine((moment := DT(text)).date(), moment.time())
+def _date_time(text: str, header: Dataset) -> datetime:
+    """On the clock of the header's other times."""
+    moment = DT(text.strip())
+    if moment.tzinfo and (offset := header.get("TimezoneOffsetFromUTC")):
+        moment = DT(moment.astimezone(datetime.strptime(offset.strip(), "%z").tzinfo))
+    return datetime.combine(moment.date(), moment.time())
 
 
 def _moment(header: Dataset, event: str) -> datetime:
@@ -103,9 +108,9 @@ def _mean_count_time(header: Dataset, decay_rate: float) -> datetime:
 def _scan_start(headers: Sequence[Dataset], decay_rate: float) -> tuple[datetime, str]:
     header = headers[0]
     if text := header.get("DecayCorrectionDateTime"):
-        return _date_time(str(text).strip()), "the stated time of its decay correction"
+        return _date_time(str(text), header), "the stated time of its decay correction"
     if str(header.get("Manufacturer", "")).upper().startswith("GE") and (text := _private_text(header, GE_SCAN_TIME)):
-        return _date_time(text), "GE's scan time"
+        return _date_time(text, header), "GE's scan time"
     series = _moment(header, "Series")
     first = min(headers, key=lambda header: _moment(header, "Acquisition"))
     # Some scanners round the series time up to a whole second.
@@ -118,9 +123,10 @@ def _scan_start(headers: Sequence[Dataset], decay_rate: float) -> tuple[datetime
     return _mean_count_time(first, decay_rate) - timedelta(milliseconds=offset_ms), "the start, from frame times"
 
 
-def _seconds_since_injection(tracer: Dataset, moment: datetime) -> float:
-    if text := tracer.get("RadiopharmaceuticalStartDateTime"):
-        return (moment - _date_time(str(text).strip())).total_seconds()
+def _seconds_since_injection(header: Dataset, moment: datetime) -> float:
+    tracer = _tracer(header)
+    if re.match(r"\d{12}", text := str(tracer.get("RadiopharmaceuticalStartDateTime") or "")):
+        return (moment - _date_time(text, header)).total_seconds()
     if text := tracer.get("RadiopharmaceuticalStartTime"):
         # A time without a date is the last such time before the scan, which may be before midnight.
         return (moment - datetime.combine(moment.date(), TM(text))).total_seconds() % 86400
@@ -144,7 +150,7 @@ def _from_activity(headers: Sequence[Dataset]) -> SuvConversion:
         moments, rule = [_mean_count_time(header, decay_rate) for header in headers], "each slice's own time"
     else:
         raise UserError(f"SUV needs DecayCorrection to be START, ADMIN or NONE, and it is {correction!r}.")
-    seconds = np.array([_seconds_since_injection(tracer, moment) for moment in moments])
+    seconds = np.array([_seconds_since_injection(header, moment) for moment in moments])
     if seconds.min() < 0 or seconds.max() > MOST_HALF_LIVES * half_life:
         raise UserError(f"The injection time lies {seconds[0] / 3600:.1f} hours before the scan, which cannot be.")
     return SuvConversion(factor * np.exp(decay_rate * seconds), f"Bq/ml at {rule}")
@@ -197,7 +203,7 @@ def _convert(headers: Sequence[Dataset]) -> SuvConversion:
 def _restate_times(header: Dataset) -> None:
     """A multi-frame file names a frame's times otherwise than a slice does."""
     if text := header.get("FrameAcquisitionDateTime"):
-        header.AcquisitionDate, header.AcquisitionTime = f"{_date_time(str(text)):%Y%m%d %H%M%S.%f}".split()
+        header.AcquisitionDate, header.AcquisitionTime = f"{_date_time(str(text), header):%Y%m%d %H%M%S.%f}".split()
     if milliseconds := header.get("FrameAcquisitionDuration"):
         header.ActualFrameDuration = round(milliseconds)
 

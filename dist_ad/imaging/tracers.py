@@ -15,6 +15,8 @@ SPELLINGS = {
     "FES": r"\bfes\b|estradiol",
     "FMISO": r"miso",
     "fluciclovine": r"fluciclovine|facbc|axumin",
+    "tau": r"flortaucipir|tauvid|av.?1451|mk.?6240|pi.?2620",
+    "flurpiridaz": r"flurpiridaz",
     "amyloid": r"florbeta|flutemetamol|\bpib\b|pittsburgh",
 }
 #: In seconds.
@@ -42,7 +44,9 @@ def tracer_name(text: str) -> str:
 
 def identify(text: str, half_life_s: float | None) -> str | None:
     """From a header. An unnamed tracer goes by its nuclide, unless that is FDG's."""
-    nuclide = next((name for name, own in HALF_LIVES.items() if abs((half_life_s or 0) / own - 1) < 0.05), "F-18")
+    half_life_s = half_life_s or HALF_LIVES["F-18"]
+    close = (name for name, own in HALF_LIVES.items() if abs(half_life_s / own - 1) < 0.05)
+    nuclide = next(close, f"half-life {half_life_s / 60:.0f} min")
     name = known_tracer(text)
     # Scanners offer FDG as the default, and it is not always changed.
     return name if nuclide == "F-18" or name not in (None, "FDG") else nuclide.upper()

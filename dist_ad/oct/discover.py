@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dist_ad.data.manifest import Row, is_manifest, read_manifest
+from dist_ad.data.manifest import Row, is_manifest, plain_id, read_manifest
 from dist_ad.errors import UserError
 from dist_ad.files import digest, safe_name, walk_inputs
 from dist_ad.imaging.oct_files import Header, Spacing, files_of, read_header
@@ -85,7 +85,7 @@ def _in_manifest(manifest: Path) -> Iterator[Recording]:
         else:
             header, problem = _header(path) or (Header(), str(row.error(f"{path} holds no B-scans.")))
         name = safe_name([row.cells["case"]] if "case" in row.cells else [*file.parent.parts, file.stem])
-        patient = row.patient or header.patient or place.patient or str(path)
+        patient = row.patient or plain_id(header.patient or place.patient or "") or str(path)
         # Two patients may both have a volume called "left".
         volume = safe_name([row.cells["volume"], digest(row.patient)[:6]]) if "volume" in row.cells else None
         positions[volume] += bool(volume)

@@ -1,5 +1,6 @@
 """The store of B-scans: WebDataset tars of each scan at its own size, with its ROI and mask. See docs/formats.md."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_ad.config.section import absolute
-from dist_ad.data.ledger import WHOLE, Ledger, Part, needs_marker
+from dist_ad.data.ledger import NAME_IS_TAKEN, WHOLE, Ledger, Part, needs_marker
 from dist_ad.data.splits import Case
 from dist_ad.data.tar_shards import RECORD, TarShards, index_path, write_shard
 from dist_ad.distributed.threads import for_each
@@ -17,6 +18,8 @@ from dist_ad.oct.overview import tile
 from dist_ad.oct.roi import gabor_roi, without_border
 from dist_ad.oct.scan import BScan, Entry
 from dist_ad.report.quality import write_quality_page
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CONTENT = "OCT B-scans"
@@ -88,8 +91,10 @@ def find_cases(source: Path) -> list[Entry]:
     if not source.exists():
         raise UserError(f"There is no {source}. Give the folder that holds the scans, a manifest or a store.")
     if is_store(source):
-        store = BScanStore(source)
-        return [store.entry(name) for name in store.names()]
+        store, outdated = BScanStore(source), Ledger(source).outdated()
+        for name in filter(store.__contains__, outdated):
+            log.warning(f"{name} is left out, as its newest form was refused: {outdated[name]}")
+        return [store.entry(name) for name in store.names() if name not in outdated]
     from dist_ad.oct.discover import discover
 
     return discover(Path(absolute(str(source))))
@@ -101,7 +106,7 @@ def _sample(entry: Entry, earlier: dict[str, Any]) -> dict[str, Any]:
     arrays = {"image.png": scan.pixels, "roi.png": roi} | ({} if scan.mask is None else {"mask.png": scan.mask})
     digests = {member: array_digest(values) for member, values in arrays.items()}
     if earlier and earlier["source"] != entry.source and earlier["digests"]["image.png"] != digests["image.png"]:
-        raise UserError(f"The store has another scan of this name, from {earlier['source']}. Rename this one.")
+        raise UserError(f"{NAME_IS_TAKEN}, from {earlier['source']}. Rename this one.")
     record = {key: getattr(entry, key) for key in _IDENTITY} | {"label": scan.label, "spacing_mm": scan.spacing_mm}
     return arrays | {RECORD: record | {"revision": earlier["revision"] + 1 if earlier else 0, "digests": digests}}
 

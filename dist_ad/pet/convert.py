@@ -5,23 +5,28 @@ from pathlib import Path
 
 import numpy as np
 
+from dist_ad import __version__
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, raise_for_failed_cases
-from dist_ad.files import read_json, remove_drafts, replacing, write_json
+from dist_ad.files import remove_drafts, replacing, write_json
 from dist_ad.imaging.nifti import write_nifti
 from dist_ad.imaging.volume import Volume
-from dist_ad.pet.scan import CONVERSION, Study, check_images
+from dist_ad.pet.scan import CONVERSION, Study, check_images, read_conversion
 from dist_ad.pet.store import find_cases
 
 
 def _convert(study: Study, folder: Path) -> list[str]:
     if study.problem or not study.inputs:
         raise UserError(study.problem or "It is in a store already. Give the folder that the store was made from.")
+    identity = {"dist_ad": __version__} | {
+        key: getattr(study, key) for key in ("source", "stamp", "patient", "split", "normal")
+    }
     if folder.exists():
-        earlier = read_json(folder / CONVERSION) if (folder / CONVERSION).is_file() else {}
+        earlier = read_conversion(folder)
         if earlier.get("source") != study.source:
             raise UserError(f"{folder} is in the way: it was not converted from {study.source}. Give another folder.")
         if earlier["stamp"] == study.stamp:
+            write_json(folder / CONVERSION, earlier | identity)
             return []
         if added := {file.name for file in folder.iterdir()} - {CONVERSION, *earlier["files"]}:
             raise UserError(
@@ -35,7 +40,6 @@ def _convert(study: Study, folder: Path) -> list[str]:
         volumes["CT.nii.gz"] = Volume(whole, images.ct.affine) if np.array_equal(whole, images.ct.voxels) else images.ct
     if images.mask:
         volumes["SEG.nii.gz"] = Volume(images.mask.voxels > 0, images.mask.affine)
-    identity = {key: getattr(study, key) for key in ("source", "stamp", "patient", "split", "normal")}
     with replacing(folder) as draft:
         write_json(draft / CONVERSION, identity | dict(images.notes) | {"files": list(volumes)})
         for name, volume in volumes.items():

@@ -1,6 +1,7 @@
 """Finds the studies in a folder of NIfTI or DICOM files, or in a manifest."""
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,17 +9,17 @@ from functools import partial
 from os.path import commonpath
 from pathlib import Path
 
-from dist_ad.data.manifest import Row, is_manifest, read_manifest
-from dist_ad.data.splits import SPLIT_WORDS
+from dist_ad.data.manifest import Row, is_manifest, plain_id, read_manifest
+from dist_ad.data.splits import SPLIT_WORDS, SPLITS
 from dist_ad.errors import UserError
-from dist_ad.files import digest, read_json, safe_name, stamp, walk_inputs
+from dist_ad.files import digest, safe_name, stamp, walk_inputs
 from dist_ad.imaging.dicom import IMAGES, Series, find_series
 from dist_ad.imaging.nifti import is_nifti
 from dist_ad.pet.find_dicom import pair, visits
-from dist_ad.pet.find_listed import facts_of, listed_inputs, series_under
-from dist_ad.pet.find_nifti import is_mask, nifti_studies
+from dist_ad.pet.find_listed import facts_of, listed_inputs, listing_of
+from dist_ad.pet.find_nifti import PLAIN_NAME, is_mask, nifti_studies
 from dist_ad.pet.inputs import Inputs
-from dist_ad.pet.scan import CONVERSION, Study, read_scan
+from dist_ad.pet.scan import Study, read_conversion, read_scan
 
 log = logging.getLogger(__name__)
 
@@ -48,12 +49,20 @@ def _with_patient(study: Study, pet: Series | None) -> Study:
     return replace(study, patient=digest(str(patient))) if patient else study
 
 
+def _leading_id(name: str) -> str:
+    """Up to its first number: "sub-01_ses-2" is a visit of "sub-01"."""
+    return re.split(r"(?<=\d)[\W_]", name)[0]
+
+
 def _nifti_study(root: Path, key: str, inputs: Inputs, problem: str | None) -> Study:
     folder = inputs.pet[0].parent
-    known = read_json(folder / CONVERSION) if (folder / CONVERSION).is_file() else {}
+    known = read_conversion(folder)
     if known.get("tracer"):
         inputs = replace(inputs, facts={"tracer": known["tracer"]})
-    study = _study(root.name, [*folder.relative_to(root).parts, *filter(None, [key])], inputs.pet[0], inputs, problem)
+    parts = folder.relative_to(root).parts
+    study = _study(root.name, [*parts, *filter(None, [key])], inputs.pet[0], inputs, problem)
+    if key:
+        study = replace(study, patient=_study(root.name, [*parts, _leading_id(key)], folder, inputs, None).patient)
     if not known:
         return study
     return replace(
@@ -76,6 +85,13 @@ def _masks_beside(pets: Sequence[Series], masks: Sequence[Path]) -> dict[Series,
 
 
 def _dicom_studies(root: Path, files: Sequence[Path], masks: Sequence[Path]) -> Iterator[Study]:
+    # Of two copies of an image the first is kept, and that must not be the one for training.
+    files = sorted(
+        files,
+        key=lambda file: (
+            -max(SPLITS.index(SPLIT_WORDS.get(part.lower(), "train")) for part in file.relative_to(root).parts)
+        ),
+    )
     paired = [(visit, *pair(visit)) for visit in visits(find_series(files))]
     beside = _masks_beside([pet for _, pet, _, _ in paired], masks)
     for visit, pet, inputs, problem in paired:
@@ -89,47 +105,72 @@ def _dicom_studies(root: Path, files: Sequence[Path], masks: Sequence[Path]) -> 
 
 
 def _in_folder(root: Path) -> list[Study]:
-    studies, other_files = [], []
+    plain, others, other_files = [], [], []
     lone_masks: list[Path] = []
     for _, files in walk_inputs(root):
         niftis = list(filter(is_nifti, files))
-        if found := [_nifti_study(root, *one) for one in nifti_studies(niftis)]:
-            studies += found
+        found = [_nifti_study(root, *one) for one in nifti_studies(niftis)]
+        if any(PLAIN_NAME.fullmatch(Path(study.source).name) for study in found):
+            plain += found
         else:
+            others += found
             other_files += [file for file in files if not is_nifti(file)]
-            lone_masks += filter(is_mask, niftis)
-    return [*studies, *_dicom_studies(root, other_files, lone_masks)]
+            lone_masks += [] if found else filter(is_mask, niftis)
+    dicom = list(_dicom_studies(root, other_files, lone_masks))
+    # A NIfTI beside a DICOM series is an export of it, in units that nobody knows.
+    folders = {
+        folder
+        for study in dicom
+        for folder in (Path(study.source), Path(study.source).parent)
+        if folder.is_relative_to(root)
+    }
+    return [*plain, *(study for study in others if Path(study.source).parent not in folders), *dicom]
 
 
-def _listed_study(row: Row) -> Study:
-    image, facts, pet, problem = row.path("image") or row.manifest, facts_of(row), None, None
+def _listed_study(row: Row, shared: Path, filled: set[str]) -> Study:
+    """What the manifest does not say comes from the folders below `shared`, as it would without one."""
+    image, pet, problem = row.path("image") or row.manifest, None, None
     try:
         inputs, pet = listed_inputs(row, image)
+        inputs = replace(inputs, facts=facts_of(row))
     except UserError as error:
         inputs, problem = Inputs([row.manifest]), str(error)
-    parts = list(row.relative("image").parts)
+    written, below = list(row.relative("image").parts), list(image.relative_to(shared).parts)
     if is_nifti(image):
-        stem = parts.pop().partition(".nii")[0]
-        parts += [stem] * (stem.lower() != "suv")
-    study = _study(row.manifest.stem, parts, pet.folder if pet else image, replace(inputs, facts=facts), problem)
-    # Without a patient's id, scans are one patient's only if they share a folder.
-    study = replace(study, patient=digest(str(image.parent if parts[1:] and "case" not in row.cells else image)))
-    study = replace(study, patient=digest(row.patient)) if row.patient else _with_patient(study, pet)
-    name = safe_name([row.cells["case"]]) if "case" in row.cells else study.name
-    return replace(study, name=name, split=row.split, normal=row.label == "normal")
+        stem = image.name.partition(".nii")[0]
+        written[-1:], below[-1:] = ([own] * (stem.lower() != "suv") for own in (stem, _leading_id(stem)))
+    study = _study(shared.name, below, pet.folder if pet else image, inputs, problem)
+    if problem:
+        study = replace(study, stamp=digest(row.line))
+    patient = row.patient or plain_id(str((pet and pet.header.get("PatientID")) or ""))
+    chosen = [digest(pet.uid)[:8]] if pet and "series" in row.cells else []
+    return replace(
+        study,
+        name=safe_name([row.cells["case"]] if "case" in row.cells else [*written, *chosen]),
+        patient=digest(patient) if patient else study.patient,
+        split=row.split if "split" in filled else study.split,
+        normal=row.label == "normal" if "label" in filled else study.normal,
+    )
+
+
+def _in_manifest(manifest: Path) -> list[Study]:
+    rows, lines = read_manifest(manifest, report=True), dict[str, int]()
+    shared = Path(commonpath([(row.path("image") or manifest).parent for row in rows]))
+    filled = {column for row in rows for column in row.cells}
+    listing_of.cache_clear()
+    studies = [_listed_study(row, shared, filled) for row in rows]
+    for row, study in zip(rows, studies, strict=True):
+        if not study.problem and (first := lines.setdefault(study.name.lower(), row.line)) != row.line:
+            raise row.error(f"its case, {study.name}, is that of row {first} too. Remove one, or give each a 'case'.")
+    return studies
 
 
 def discover(source: Path) -> list[Study]:
-    series_under.cache_clear()
-    studies = (
-        list(map(_listed_study, read_manifest(source, report=True))) if is_manifest(source) else _in_folder(source)
-    )
+    studies = _in_manifest(source) if is_manifest(source) else _in_folder(source)
     if not studies:
         raise UserError(
             f"{source} holds no PET study. Give DICOM files, or for each study a folder with SUV.nii.gz and CT.nii.gz."
         )
     uses = Counter(study.name.lower() for study in studies)
     named = [s if uses[s.name.lower()] == 1 else replace(s, name=f"{s.name}-{s.stamp[:8]}") for s in studies]
-    if twice := [name for name, count in Counter(study.name for study in named).items() if count > 1]:
-        raise UserError(f"{source} lists {twice[0].rpartition('-')[0]} twice. Keep one row.")
     return sorted(named, key=lambda study: study.name)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dist_ad.imaging.dicom import MASKS, Series
-from dist_ad.imaging.dicom_masks import referenced_series
+from dist_ad.imaging.dicom_masks import frames_of, referenced_series
 from dist_ad.pet.inputs import Inputs
 
 
@@ -29,12 +29,14 @@ def visits(series: Sequence[Series]) -> Iterator[list[Series]]:
     study without a CT takes in the patient's CT-only studies of the same day."""
 
     def day(one: Series) -> tuple[str, str]:
-        return one.header.get("PatientID", ""), one.header.get("SeriesDate") or one.header.get("StudyDate", "")
+        return str(one.header.get("PatientID") or ""), str(
+            one.header.get("SeriesDate") or one.header.get("StudyDate") or ""
+        )
 
     def kinds(study: Sequence[Series]) -> set[str]:
         return {one.modality for one in study}
 
-    keys = {one.uid: (one.header.get("PatientID"), one.header.get("StudyInstanceUID")) for one in series}
+    keys = {one.uid: (day(one)[0], str(one.header.get("StudyInstanceUID"))) for one in series}
     studies: dict[object, list[Series]] = defaultdict(list)
     for one in sorted(series, key=lambda one: one.modality in MASKS):
         # A mask belongs with the series that it was drawn on, whichever study it was filed under.
@@ -56,8 +58,18 @@ def ambiguity(candidates: Sequence[Series], what: str, column: str) -> str | Non
     return f"Several series could be its {what}: {listed}. Keep one, or name one in a manifest's '{column}'."
 
 
+def same_frame(visit: Sequence[Series], *images: Series | None) -> list[Series]:
+    """The masks that were drawn on one of `images`, or at least in its coordinates."""
+    known = {uid for one in images if one for uid in (one.uid, str(one.header.get("FrameOfReferenceUID") or one.uid))}
+    return [
+        one
+        for one in visit
+        if one.modality in MASKS and known & (referenced_series(one.header) | frames_of(one.header))
+    ]
+
+
 def with_mask(inputs: Inputs, masks: Sequence[Series], pet: Series | None, ct: Series | None) -> Inputs:
-    """One drawn on the PET comes before one drawn on the CT, and that before any other of the study."""
+    """One drawn on the PET comes before one drawn on the CT, and that before any other."""
 
     def drawn_on(series: Series | None) -> list[Series]:
         return [mask for mask in masks if series and series.uid in referenced_series(mask.header)]
@@ -83,5 +95,5 @@ def pair(visit: Sequence[Series]) -> tuple[Series, Inputs, str | None]:
     problem = ambiguity(pets, "PET", "series") or ambiguity(cts, "CT", "ct_series")
     if not pets:
         problem = f"The PET in {pet.folder} is not attenuation-corrected."
-    inputs, masks = Inputs(pet.files, cts[0].files if cts else ()), [one for one in visit if one.modality in MASKS]
-    return pet, with_mask(inputs, masks, pet, cts[0] if cts else None), problem
+    ct = cts[0] if cts else None
+    return pet, with_mask(Inputs(pet.files, ct.files if ct else ()), same_frame(visit, pet, ct), pet, ct), problem

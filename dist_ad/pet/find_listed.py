@@ -1,6 +1,7 @@
 """The study that a row of a manifest names."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -12,7 +13,7 @@ from dist_ad.files import files_under
 from dist_ad.imaging.dicom import MASKS, Series, find_series
 from dist_ad.imaging.nifti import is_nifti
 from dist_ad.imaging.tracers import tracer_name
-from dist_ad.pet.find_dicom import ambiguity, choose_ct, is_corrected, with_mask
+from dist_ad.pet.find_dicom import ambiguity, choose_ct, is_corrected, same_frame, visits, with_mask
 from dist_ad.pet.find_nifti import nifti_studies
 from dist_ad.pet.inputs import Inputs
 
@@ -40,19 +41,28 @@ def facts_of(row: Row) -> dict[str, Any]:
     return facts
 
 
-@lru_cache(maxsize=4)
-def series_under(path: Path) -> list[Series]:
-    """Rows often name one folder several times."""
-    return find_series(files_under(path))
+class Listing:
+    """The DICOM series under a path, indexed, since many rows may name one folder."""
 
+    def __init__(self, path: Path) -> None:
+        self.series = [] if is_nifti(path) else find_series(files_under(path))
+        self.visit_of = {one: visit for visit in visits(self.series) for one in visit}
+        self._by_key = defaultdict(list)
+        for one in self.series:
+            for key in (None, one.uid, str(one.header.get("SeriesNumber"))):
+                self._by_key[one.modality, key].append(one)
 
-def _chosen(row: Row, column: str, candidates: Sequence[Series]) -> list[Series]:
-    if not (wanted := row.cells.get(column)):
-        return list(candidates)
-    numbers = {wanted, wanted.removesuffix(".0")}
-    if found := [one for one in candidates if numbers & {one.uid, str(one.header.get("SeriesNumber"))}]:
+    def chosen(self, row: Row, column: str, modality: str) -> list[Series]:
+        wanted = row.cells.get(column)
+        found = self._by_key[modality, wanted] or self._by_key[modality, wanted and wanted.removesuffix(".0")]
+        if wanted and not found:
+            raise row.error(
+                f"the {column} '{wanted}' is none of these: {'; '.join(map(str, self._by_key[modality, None][:10]))}."
+            )
         return found
-    raise row.error(f"the {column} '{wanted}' is none of these: {'; '.join(map(str, candidates))}.")
+
+
+listing_of = lru_cache(maxsize=4)(Listing)
 
 
 def _one(row: Row, found: Sequence[Series], what: str, column: str, path: Path) -> Series:
@@ -65,8 +75,8 @@ def listed_inputs(row: Row, image: Path) -> tuple[Inputs, Series | None]:
     """A folder that is named as the image also supplies the CT and the mask, unless the row names those."""
     if missing := next((path for path in row.paths() if not path.exists()), None):
         raise row.error(f"there is no {missing}.")
-    beside, pet, ct = [] if is_nifti(image) else series_under(image), None, None
-    if pets := _chosen(row, "series", [one for one in beside if one.modality == "PT"]):
+    listing, pet, ct = listing_of(image), None, None
+    if pets := listing.chosen(row, "series", "PT"):
         pet = _one(row, list(filter(is_corrected, pets)), "attenuation-corrected PET", "series", image)
         inputs = Inputs(pet.files)
     elif is_nifti(image):
@@ -77,21 +87,23 @@ def listed_inputs(row: Row, image: Path) -> tuple[Inputs, Series | None]:
             raise row.error(found[0][2] or f"{image} holds several studies." if found else f"{image} holds no PET.")
         inputs = found[0][1]
 
-    path = row.path("ct")
+    path, visit = row.path("ct"), listing.visit_of[pet] if pet else []
     if path and is_nifti(path):
         inputs = replace(inputs, ct=[path])
-    elif (cts := [one for one in (series_under(path) if path else beside) if one.modality == "CT"]) or path:
-        cts = _chosen(row, "ct_series", cts)
-        ct = _one(row, choose_ct(cts, pet) if pet else cts, "CT", "ct_series", path or image)
-        inputs = replace(inputs, ct=ct.files)
+    else:
+        cts = listing_of(path or image).chosen(row, "ct_series", "CT")
+        if not path and "ct_series" not in row.cells:
+            cts = [one for one in visit if one.modality == "CT"]
+        if cts or path:
+            # A series' number is unique only within its study.
+            cts = [one for one in visit if one in cts] or cts
+            ct = _one(row, choose_ct(cts, pet) if pet else cts, "CT", "ct_series", path or image)
+            inputs = replace(inputs, ct=ct.files)
 
     path = row.path("mask")
-    if path and is_nifti(path):
-        inputs = replace(inputs, mask=path)
-    else:
-        masks = [one for one in (series_under(path) if path else beside) if one.modality in MASKS]
-        if path and not masks:
-            raise row.error(f"{path} holds no RTSTRUCT or DICOM SEG.")
-        inputs = with_mask(inputs, masks, pet, ct)
+    masks = [one for one in (listing_of(path).series if path else same_frame(visit, pet, ct)) if one.modality in MASKS]
+    if path and not masks and not is_nifti(path):
+        raise row.error(f"{path} holds no RTSTRUCT or DICOM SEG.")
+    inputs = replace(with_mask(replace(inputs, mask=path or inputs.mask), masks, pet, ct), mask_is_listed=bool(path))
     structures = [name.strip() for name in re.split(r"[,;|+]", row.cells.get("structures", "")) if name.strip()]
     return replace(inputs, structures=structures), pet

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from dist_ad.imaging.structures import is_lesion
 from dist_ad.pet.inputs import Inputs
 
 #: The words for each role. Where several files have one role, the earlier word wins.
@@ -21,8 +22,10 @@ def _words(file: Path) -> list[str]:
 def _role(file: Path) -> tuple[str, tuple[int, bool]] | None:
     """With its rank in that role. A mask on the CT's grid comes after one on the PET's."""
     words = [word.lower() for word in _words(file)]
-    # The last word counts, as in "PET_CT_017_pet".
-    for word in sorted(words, key=lambda word: word not in ROLES["mask"]):
+    if not set(words).isdisjoint(ROLES["mask"]) and is_lesion(file.name) is False:
+        return None
+    # A mask's word counts wherever it is, and otherwise the last, as in "PET_CT_017_ct".
+    for word in [*(word for word in words if word in ROLES["mask"]), *reversed(words)]:
         for role, own in ROLES.items():
             if word in own:
                 return role, (own.index(word), role == "mask" and "ct" in words)
@@ -44,9 +47,12 @@ def nifti_studies(files: Sequence[Path]) -> Iterator[tuple[str, Inputs, str | No
             )
     with_pet = [key for key, roles in groups.items() if roles["pet"]]
     for key, roles in groups.items():
-        # A folder's one PET takes its CT and mask whatever else their names say.
+        # A folder's one PET takes its CT and mask whatever else their names say, unless that is another number.
         if len(with_pet) == 1 and key in with_pet:
-            roles = {role: roles[role] or [item for other in groups.values() for item in other[role]] for role in ROLES}
+            akin = [
+                own for other, own in groups.items() if set(re.findall(r"\d+", other)) <= set(re.findall(r"\d+", key))
+            ]
+            roles = {role: roles[role] or [item for other in akin for item in other[role]] for role in ROLES}
         best = {role: [file for rank, file in roles[role] if rank == min(roles[role])[0]] for role in ROLES}
         if best["pet"]:
             twice = next((own for own in best.values() if own[1:]), None)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dist_ad.errors import UserError
 from dist_ad.imaging.nifti import is_nifti, read_nifti
+from dist_ad.imaging.structures import UnclearMask, is_lesion
 from dist_ad.imaging.volume import Volume
 
 
@@ -31,6 +32,8 @@ class Inputs:
     #: For a DICOM mask: whether it was drawn on the CT, and which structures to take.
     mask_is_on_ct: bool = False
     structures: Sequence[str] = ()
+    #: A mask that was only found may be left out, where it is unclear. One that a manifest names may not.
+    mask_is_listed: bool = False
     #: Why no mask could be chosen.
     mask_problem: str | None = None
     #: What a manifest says, by column. It outranks the headers.
@@ -43,6 +46,7 @@ class Inputs:
     def _suv(self) -> tuple[Volume, dict[str, Any]]:
         factor, tracer = self.facts.get("suv_factor"), self.facts.get("tracer")
         factors, rule = np.array([factor or 1.0]), "the manifest's factor" if factor else "stored as SUV"
+        warnings = []
         if is_nifti(self.pet[0]):
             volume = read_nifti(self.pet[0])
         else:
@@ -53,7 +57,9 @@ class Inputs:
             if not factor:
                 conversion = suv_conversion(headers, self.facts)
                 factors, rule = conversion.factors, conversion.rule
-            tracer = tracer or tracer_of(headers[0])
+            tracer, stated = tracer or tracer_of(headers[0]), int(headers[0].get("NumberOfSlices") or 0)
+            if len(headers) < stated:
+                warnings.append(f"The PET has {len(headers)} slices, and its header says {stated}. Is an end missing?")
         if (factors != 1).any():
             volume = Volume(volume.voxels * factors.astype(np.float32), volume.affine)
         return volume, {
@@ -61,6 +67,7 @@ class Inputs:
             "suv_factor": float(factors[0]),
             "tracer": tracer,
             "supplied": sorted(self.facts),
+            "warnings": warnings,
         }
 
     def _ct(self) -> Volume | None:
@@ -72,7 +79,7 @@ class Inputs:
 
     def _mask(self, suv: Volume, ct: Volume | None) -> tuple[Volume | None, dict[str, Any]]:
         if self.mask_problem:
-            raise UserError(self.mask_problem)
+            raise UnclearMask(self.mask_problem)
         if not self.mask or is_nifti(self.mask):
             return read_nifti(self.mask, as_stored=True) if self.mask else None, {}
         from dist_ad.imaging.dicom_masks import read_dicom_mask
@@ -80,6 +87,8 @@ class Inputs:
         mask, taken = read_dicom_mask(self.mask, (ct if ct and self.mask_is_on_ct else suv).grid, self.structures)
         left_out = [] if self.structures else [name for name in taken if not taken[name]]
         warnings = [f"These structures are not taken for lesions: {', '.join(left_out)}."] * bool(left_out)
+        if not self.structures and len(taken) == 1 and not is_lesion(only := next(iter(taken))):
+            warnings.append(f"Its mask's one structure, '{only}', is taken for lesions.")
         return mask, {"structures": [name for name in taken if taken[name]], "warnings": warnings}
 
     def read(self, needs_mask: bool = True) -> Images:
@@ -87,7 +96,9 @@ class Inputs:
         try:
             mask, about_mask = self._mask(suv, ct)
         except UserError as error:
-            if needs_mask:
+            if needs_mask and (self.mask_is_listed or not isinstance(error, UnclearMask)):
                 raise
-            mask, about_mask = None, {"warnings": [f"Its mask is not shown. {error}"]}
-        return Images(suv, ct, mask, notes | about_mask)
+            mask, about_mask = None, {"warnings": [f"It has no mask. {error}"]}
+        return Images(
+            suv, ct, mask, notes | about_mask | {"warnings": notes["warnings"] + about_mask.get("warnings", [])}
+        )

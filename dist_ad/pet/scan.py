@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dist_ad.errors import UserError
+from dist_ad.files import read_json
 from dist_ad.imaging.resample import coverage, resample, resample_mask
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.inputs import Images, Inputs
@@ -53,6 +55,11 @@ class Study:
         if self.problem:
             raise UserError(self.problem)
         return self.load(needs_mask)
+
+
+def read_conversion(folder: Path) -> dict[str, Any]:
+    found = read_json(folder / CONVERSION) if (folder / CONVERSION).is_file() else None
+    return found if isinstance(found, dict) and "dist_ad" in found else {}
 
 
 def check_images(images: Images) -> None:

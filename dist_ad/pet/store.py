@@ -1,6 +1,7 @@
 """The store of scans: each on its own grid, so that one store serves models of any size."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dist_ad.config.section import absolute
-from dist_ad.data.ledger import WHOLE, Ledger, Part
+from dist_ad.data.ledger import NAME_IS_TAKEN, WHOLE, Ledger, Part
 from dist_ad.data.manifest import is_manifest
 from dist_ad.data.splits import Case, Label
 from dist_ad.data.volume_store import VolumeStore, is_store
@@ -49,9 +50,7 @@ class ScanStore(VolumeStore):
             arrays |= {} if scan.mask is None else {"mask": scan.mask.astype(np.uint8)}
             digests = {name: array_digest(values) for name, values in arrays.items()}
             if earlier and earlier["source"] != study.source and earlier["digests"]["suv"] != digests["suv"]:
-                raise UserError(
-                    f"The store has another scan of this name, from {earlier['source']}. Rename this one's folder."
-                )
+                raise UserError(f"{NAME_IS_TAKEN}, from {earlier['source']}. Rename this one's folder.")
             label = _label(study, None if scan.mask is None else bool(scan.mask.any()))
             content = {
                 "label": label,
@@ -109,8 +108,8 @@ def find_cases(source: Path) -> list[Study]:
     if not source.is_dir() and not is_manifest(source):
         raise UserError(f"{source} is not a folder. Give the folder that holds the scans, a manifest or a store.")
     if is_store(source):
-        store = ScanStore(source)
-        return [store.study(name) for name in store.cases()]
+        store, outdated = ScanStore(source), Ledger(source).outdated()
+        return [replace(store.study(name), problem=outdated.get(name)) for name in store.cases()]
     # Imported here so that work from a store loads no DICOM library.
     from dist_ad.pet.discover import discover
 

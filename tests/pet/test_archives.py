@@ -23,6 +23,7 @@ from dist_ad.pet.detect import detect
 from dist_ad.pet.discover import discover
 from dist_ad.pet.phantoms import phantom, write_study
 from dist_ad.pet.scan import Scan
+from dist_ad.pet.store import find_cases
 from tests import dicom
 from tests.support import dist_ad, only, shard_pet
 
@@ -151,11 +152,13 @@ def test_a_choice_of_series_is_listed_and_a_manifest_makes_it(tmp_path):
     np.testing.assert_array_equal(scan.ct, SCAN.ct.clip(min=-1024))
 
 
-def test_an_unclear_mask_stops_sharding_and_not_detection(tmp_path):
+def test_an_unclear_mask_is_left_out_with_the_choices_unless_it_was_asked_for(tmp_path):
     pet = dicom.save(tmp_path / "in", dicom.slices(SCAN.suv, "PT"))
     dicom.save(tmp_path / "in", [dicom.structure_set(pet, CT.affine, {"a": [(1, 3, 1, 3, 5)], "b": [(4, 7, 4, 7, 9)]})])
-    assert "Which of the structures" in shard_pet(tmp_path / "in", tmp_path / "store")["in"]
-    assert only(discover(tmp_path / "in")).read(needs_mask=False).mask is None
+    scan = only(discover(tmp_path / "in")).read()
+    assert scan.mask is None and "are lesions: a, b? Name them" in scan.notes["warnings"][0]
+    (tmp_path / "list.csv").write_text("image,mask\nin,in\n")
+    assert "Which of the structures" in shard_pet(tmp_path / "list.csv", tmp_path / "store")["in"]
     (tmp_path / "list.csv").write_text("image,roi\nin,B\n")
     assert only(discover(tmp_path / "list.csv")).read().mask.sum() == 9
 
@@ -190,13 +193,15 @@ def test_a_manifest_supplies_missing_facts(tmp_path, kind):
         ("image,path\na,b", "both mean"),
         ("image,weight\na,70,5", "more cells than the header"),
         ("name,age\na,1", "no header"),
+        ("image\na\na", "row 3: its case, a, is that of row 2"),
         ("image\n", "lists no scans"),
     ],
 )
 def test_an_unclear_manifest_is_refused_by_row(tmp_path, table, cause):
     (tmp_path / "list.csv").write_text(table)
+    write_study(tmp_path / "a", SCAN)
     with pytest.raises(UserError, match=cause):
-        discover(tmp_path / "list.csv")
+        discover(tmp_path / "list.csv")[0].read()
 
 
 def test_many_niftis_in_one_folder_and_a_nifti_mask_beside_dicom(tmp_path):
@@ -215,6 +220,8 @@ def test_many_niftis_in_one_folder_and_a_nifti_mask_beside_dicom(tmp_path):
         ("FDG -- fluorodeoxyglucose", 6588, "FDG"),
         ("Fludeoxyglucose F^18^", None, "FDG"),
         ("Solution", 6586, None),
+        ("", 360806, "HALF-LIFE 6013 MIN"),
+        ("Flortaucipir F^18^", 6586, "tau"),
         ("FDG", 4057, "GA-68"),
         ("Ga68-PSMA", 4057, "PSMA"),
     ],
@@ -259,3 +266,69 @@ def test_an_absurd_header_and_a_cut_file_fail_alone_and_the_inputs_are_untouched
     assert failures.keys() == {"cut", "absurd", "nifti"} and cut.name in failures["cut"]
     assert "claims 65535 x 65535" in failures["absurd"] and "claims 4,000,000,000 bytes" in failures["nifti"]
     assert {path: path.read_bytes() for path in raw.rglob("*") if path.is_file()} == before
+
+
+def test_a_listed_series_takes_only_its_own_studys_ct_and_mask(tmp_path):
+    first = dicom.save(tmp_path, dicom.slices(SCAN.suv, "PT") + dicom.slices(CT, "CT"))
+    dicom.save(tmp_path, [dicom.segmentation(first[:32], {"Tumour": SCAN.mask})])
+    dicom.save(tmp_path, dicom.slices(SCAN.suv, "PT", PatientID="p2\\b", StudyInstanceUID="1.7", SeriesNumber=4))
+    (tmp_path / "list.csv").write_text("image,series,case\n.,1,a\n.,4,b\n")
+    assert [(s.has_ct, s.read().mask is not None) for s in discover(tmp_path / "list.csv")] == [
+        (True, True),
+        (False, False),
+    ]
+
+
+def test_masks_of_other_things_are_not_taken(tmp_path):
+    pet = dicom.save(tmp_path, dicom.slices(SCAN.suv, "PT"))
+    mr = dicom.slices(CT, "CT", FrameOfReferenceUID="1.8")
+    write_nifti(tmp_path / "body_mask.nii.gz", Volume(SCAN.mask, CT.affine))
+    write_nifti(tmp_path / "PET_AC.nii.gz", SCAN.suv)
+    for other in (dicom.segmentation(mr, {"Tumour": SCAN.mask}), dicom.segmentation(pet, {"Liver": SCAN.mask})):
+        dicom.save(tmp_path, [other])
+        assert only(discover(tmp_path)).read().mask is None
+
+
+def test_visits_of_one_patient_stay_together_without_a_patient_column(tmp_path):
+    names = [f"train/sub-0{patient}_ses-{visit}_pet.nii.gz" for patient, visit in ((1, 1), (1, 2), (2, 1))]
+    (tmp_path / "train").mkdir()
+    for name in names:
+        write_nifti(tmp_path / name, SCAN.suv)
+    write_nifti(tmp_path / "m.nii.gz", Volume(SCAN.mask, CT.affine))
+    (tmp_path / "list.csv").write_text("image,label\n" + "".join(f"{name},m.nii.gz\n" for name in names))
+    for a, b, c in (discover(tmp_path), listed := discover(tmp_path / "list.csv")):
+        assert a.patient == b.patient != c.patient and a.split == "train"
+    assert listed[0].read().mask.any()
+
+
+def test_a_copy_in_a_held_out_split_is_the_one_that_is_kept(tmp_path):
+    dicom.save(tmp_path / "val/p", dicom.save(tmp_path / "train/p", dicom.slices(SCAN.suv, "PT")))
+    assert only(discover(tmp_path)).split == "val"
+
+
+@pytest.mark.parametrize("injection", ["20250102091000+0000", "20250102"])
+def test_an_injection_in_another_time_zone_or_with_a_date_alone(tmp_path, injection):
+    dicom.save(
+        tmp_path,
+        dicom.slices(SCAN.suv, "PT", {"RadiopharmaceuticalStartDateTime": injection}, TimezoneOffsetFromUTC="+0100"),
+    )
+    assert_is_the_phantom(only(discover(tmp_path)).read())
+
+
+def test_enhanced_frames_without_decay_correction_each_have_their_own_time(tmp_path):
+    dataset = dicom.enhanced(dicom.slices(SCAN.suv, "PT"))
+    dataset.DecayCorrected = "NO"
+    for number, frame in enumerate(dataset.PerFrameFunctionalGroupsSequence[::-1]):
+        time = "20250102135000" if number >= 16 else "20250102120000"
+        frame.FrameContentSequence = [dicom.item(FrameAcquisitionDateTime=time, FrameAcquisitionDuration=10.0)]
+    dicom.save(tmp_path, [dataset])
+    later = SCAN.suv.voxels * np.where(np.arange(32) >= 16, 2, 1)
+    assert_is_the_phantom(only(discover(tmp_path)).read(), Volume(later, CT.affine))
+
+
+def test_a_refused_change_is_not_served_from_the_store_in_its_old_form(tmp_path):
+    write_study(tmp_path / "in/a", SCAN)
+    shard_pet(tmp_path / "in", tmp_path / "store")
+    write_study(tmp_path / "in/a", Scan(Volume(SCAN.suv.voxels * np.nan, CT.affine)))
+    shard_pet(tmp_path / "in", tmp_path / "store")
+    assert "NaN" in only(find_cases(tmp_path / "store")).problem
