@@ -13,8 +13,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/dist-ad demo pet
 
+# Two files at a time, on a core each: much of a test's time is start-up, which uses one.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # Needs root on Debian: it installs SLURM, and starts two nodes on loopback.
 test-slurm: install

@@ -122,13 +122,17 @@ class Row:
         return [path for column in PATH_COLUMNS if (path := self.path(column))]
 
     def number(self, column: str) -> float | None:
-        """A positive number, with a decimal point or a decimal comma."""
+        """A positive number, with a decimal point or comma, and perhaps the column's unit."""
         if (text := self.cells.get(column)) is None:
             return None
-        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-            raise self.error(f"the {column} '{text}' may have a decimal comma or a thousands comma. Use a point.")
+        unit = column.rpartition("_")[2]
+        digits = re.sub(r"[\s']", "", unicodedata.normalize("NFKC", text).lower()).removesuffix(unit)
+        if unit in ("mbq", "s") and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
+            raise self.error(f"the {column} '{text}' may have decimals or thousands. Write it like 1200 or 350.5.")
+        # Of two different marks, the first is for thousands.
+        digits = re.sub(r",(?=\d{3}\.)|\.(?=\d{3},)", "", digits)
         try:
-            value = float(text.replace(",", "."))
+            value = float(digits.replace(",", "."))
         except ValueError:
             value = math.nan
         if not 0 < value < math.inf:

@@ -178,7 +178,7 @@ def test_a_manifest_supplies_missing_facts(tmp_path, kind):
         book.save(path := tmp_path / "list.xlsx")
     else:
         time = "10:10 AM" if kind == "csv" else "2025-01-02 10:10"
-        text = f"sep=;\r\n{';'.join(header)}\r\né 1;70,0;350;{time};Secret\r\n;;;;"
+        text = f"sep=;\r\n{';'.join(header)}\r\né 1;70,0 kg;350;{time};Secret\r\n;;;;"
         (path := tmp_path / "list.csv").write_text(text, encoding="cp1252" if kind == "csv" else kind)
     assert_is_the_phantom(only(discover(path)).read())
 
