@@ -38,7 +38,8 @@ def ours(job: FeaturesJob, device: Device) -> Work:
     entries = [Entry("", "", 0, "", "", "", None, "unknown", None, 0, lambda x=x: BScan(x)) for x in _scans()]  # type: ignore[misc]
 
     def run() -> None:
-        examine(detector, entries, device, lambda *_: None, Progress("", len(entries) + 1, visible=False))
+        with Progress("detect", len(entries), visible=False) as progress:
+            assert not examine(detector, entries, device, lambda *_: None, progress)
 
     return Work(run, run)
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dist_ad.bench import peers, run
+from dist_ad.bench import oct_scoring, peers, run, sharding
+from dist_ad.bench.contests import CONTESTS
+from dist_ad.config.load import load_job
 from dist_ad.config.networks import VqganNetwork
 from dist_ad.models.vqgan3d import Vqgan3d
 
@@ -45,3 +47,17 @@ def test_the_tuned_peer_is_the_fastest_setting_that_ran(monkeypatch):
         [row] = run.bench([name], [*small, "sampling.sequences=3", "runtime.device=cpu"], None)
         assert (row["name"], row["device"], row["seconds"]) == (name, "cpu", seen[0][0])
         assert row["peer_seconds"] == min(seconds for seconds, _ in seen[1:]) < math.inf
+
+
+@pytest.mark.parametrize(("name", "package"), [("shard", "monai"), ("oct_score", "anomalib")])
+def test_both_sides_of_the_other_contests_run(monkeypatch, name, package):
+    pytest.importorskip(package)
+    monkeypatch.setattr(sharding, "CT", ((32, 32, 16), (16, 16, 50)))
+    monkeypatch.setattr(sharding, "PET", ((16, 16, 16), (32, 32, 50)))
+    monkeypatch.setattr(run, "MOST_REPEATS", 1)
+    monkeypatch.setattr(oct_scoring, "SCANS", 1)
+    job = load_job(CONTESTS[name].job, ["runtime.device=cpu"])
+    _, peer, _ = next(CONTESTS[name].peer(job.runtime, None))
+    for build in (CONTESTS[name].ours, peer):
+        seconds, peak_gib = run._measure(build, job, job.runtime)
+        assert 0 < seconds < math.inf and peak_gib > 0

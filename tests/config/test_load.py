@@ -49,7 +49,7 @@ def test_a_mistake_is_named(override, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("sedd: 1", "job.yaml: unknown key 'sedd'. Did you mean 'seed'"),
+        ("job: oct_vqgan\nsedd: 1", "job.yaml: unknown key 'sedd'. Did you mean 'seed'"),
         ("a: [", "not valid YAML"),
         ("- a", "key: value"),
     ],

@@ -20,7 +20,8 @@ def run(tmp_path_factory):
 
 
 def test_the_last_checkpoints_give_the_runs_own_model(run, tmp_path):
-    assert "sample: already finished" in dist_ad("aggregate", run, tmp_path / "model").stderr
+    dist_ad("aggregate", run, tmp_path / "model")
+    assert len(list(run.glob("stages/sample-*"))) == 1
     assert digest_path(tmp_path / "model") == digest_path(run / "model")
     with pytest.raises(UserError, match="already holds a model"):
         aggregate(run, tmp_path / "model", 1)
@@ -33,8 +34,8 @@ def test_averaging_spares_codebooks_and_features_and_sets_a_new_threshold(run, t
     last, averaged = (load_file(folder / "model/weights.safetensors") for folder in (run, tmp_path))
     for name, tensor in averaged.items():
         history = [state.get(name.replace("performer.", "weights/network.")) for state in states]
-        if "vqgan" in name or name.endswith("projection"):
-            assert torch.equal(tensor, last[name]) and ("vqgan" in name or not torch.equal(tensor, history[0]))
+        if (is_fixed := not name.startswith("performer.")) or name.endswith("projection"):
+            assert torch.equal(tensor, last[name]) and (is_fixed or not torch.equal(tensor, history[0]))
         else:
             torch.testing.assert_close(tensor, torch.stack(history).mean(0), atol=1e-7, rtol=1e-6)
             assert not torch.equal(tensor, last[name])

@@ -41,7 +41,7 @@ def options(script):
 def test_stages_get_their_own_resources_and_the_vqgans_run_side_by_side(scripts):
     found = scripts("runtime.device=auto", "nodes=2", "ranks_per_node=4", "resources.performer.nodes=8")
     pet, ct, performer, shard = (options(found[name]) for name in ("pet_vqgan", "ct_vqgan", "performer", "shard"))
-    assert pet["dependency"] == ct["dependency"] == "afterok:resample"
+    assert pet["dependency"] == ct["dependency"] == "afterok:resample,afterok:template"
     assert (pet["nodes"], pet["ntasks-per-node"], pet["gres"], pet["mem"]) == ("2", "4", "gpu:4", "8192M")
     assert (performer["nodes"], performer["kill-on-invalid-dep"]) == ("8", "yes")
     assert (shard["nodes"], shard["ntasks-per-node"]) == ("1", "1") and "gres" not in shard

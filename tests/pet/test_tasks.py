@@ -72,7 +72,7 @@ def test_each_player_learns_from_its_own_loss_alone():
 def test_the_papers_networks_take_a_step(network, tmp_path):
     # AlexNet's shape with random weights, given as a local file: this tests the path, and needs no download.
     torch.save(torchvision.models.alexnet().features.state_dict(prefix="features."), tmp_path / "alex.pth")
-    changes = [f"lpips.weights={tmp_path}/alex.pth", "field_of_view.shape=32,40,48"]
+    changes = [f"lpips.weights={tmp_path}/alex.pth", "field_of_view.shape=32,40,48", "field_of_view.spacing_mm=3,3,3"]
     job = load_job("pet_performer", [*changes, "pet_vqgan.training.batch_size=1", "ct_vqgan.training.batch_size=1"])
     task, before, measures = stepped(job, network, Device.choose(job.runtime.model_copy(update={"device": "cpu"})))
     assert all(value.isfinite() for value in measures.values())

@@ -27,7 +27,11 @@ def trained(tmp_path_factory):
 
 
 def state(folder):
-    return load_file(folder / "checkpoints/step-000000005/state.safetensors")
+    tensors = load_file(folder / "checkpoints/step-000000005/state.safetensors")
+    # A softmax ignores the keys' bias, so its gradient is rounding alone, which Adam magnifies.
+    for name in (name for name in tensors if name.endswith(".project.bias")):
+        tensors[name].chunk(3)[1].zero_()
+    return tensors
 
 
 def losses(folder):
