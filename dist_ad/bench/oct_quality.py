@@ -51,6 +51,23 @@ def with_fluid_from_elsewhere(pixels: np.ndarray, seed: int) -> BScan:
     return BScan(tilt(image, 255), "lesions", tilt(1.0 * resize(fluid, shape), 0) > 127)
 
 
+def greedy_coreset(points: torch.Tensor, count: int) -> list[int]:
+    """Each next point is the farthest from those before, as in anomalib, whose own loop takes half an hour.
+
+    Distances only fall, so the choice stays among the farthest few until they sink to the level of the rest.
+    """
+    chosen, counted, distances = [0], 0, torch.full_like(points[:, 0], torch.inf)
+    while len(chosen) < count:
+        to_new = torch.cat([torch.cdist(part, points[chosen[counted:]]).amin(1) for part in points.split(1 << 14)])
+        distances, counted = distances.minimum(to_new), len(chosen)
+        own, places = distances.topk(min(4096, len(points)))
+        rest, few = float(own[-1]), points[places]
+        while len(chosen) < count and own.max() >= rest:
+            chosen.append(int(places[best := own.argmax()]))
+            own = own.minimum((few - few[best]).norm(dim=1))
+    return chosen
+
+
 def _patchcore(training: Sequence[BScan], device: Device) -> Scorer:
     model = patchcore_model(pretrained=True).to(device.place)
     model.training = True
@@ -59,15 +76,9 @@ def _patchcore(training: Sequence[BScan], device: Device) -> Scorer:
             model(patchcore_input([scan.pixels], device.place))
     patches, model.training = torch.cat(model.embedding_store), False
     model.embedding_store.clear()
-    # Its greedy 1% coreset, as matrix-vector products on a random projection. Its own takes ten times as long.
     projection = torch.randn(patches.shape[1], 128, generator=torch.Generator().manual_seed(0)).to(device.place)
     points = torch.cat([part.float() @ projection for part in patches.split(8192)])
-    lengths, chosen = points.square().sum(1), [0]
-    distances = torch.full_like(lengths, torch.inf)
-    while len(chosen) < len(points) // 100:
-        distances = distances.minimum(torch.addmv(lengths + lengths[chosen[-1]], points, points[chosen[-1]], alpha=-2))
-        chosen.append(int(distances.argmax()))
-    model.memory_bank = patches[chosen].float()
+    model.memory_bank = patches[greedy_coreset(points, len(points) // 100)].float()
 
     def score(scan: BScan) -> Finding:
         found = model(patchcore_input([scan.pixels], device.place))

@@ -100,7 +100,10 @@ class Detector(Model):
             samples = reconstruct(self.pet_vqgan, sequences, seeds[mine], sampling.decodes)
         results = score_samples(samples, suv, settings.score, settings.intensity, device, team)
 
-        (score, healed), assessed = to_scan(torch.stack(list(results)), seen.grid, scan.suv.grid)
+        maps, grid = torch.stack(list(results)), seen.grid
+        if self.template:
+            maps, grid = self.template.learned_part(maps, grid)
+        (score, healed), assessed = to_scan(maps, grid, scan.suv.grid)
         if not np.isfinite(score).all():
             raise UserError("The model gave scores that are not finite. Try runtime.precision=fp32.")
         healed = np.where(assessed, healed, scan.suv.voxels)

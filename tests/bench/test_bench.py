@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from dist_ad.bench import oct_scoring, peers, run, sharding
 from dist_ad.bench.contests import CONTESTS
+from dist_ad.bench.oct_quality import greedy_coreset
 from dist_ad.config.load import load_job
 from dist_ad.config.networks import VqganNetwork
 from dist_ad.models.vqgan3d import Vqgan3d
@@ -61,3 +62,10 @@ def test_both_sides_of_the_other_contests_run(monkeypatch, name, package):
     for build in (CONTESTS[name].ours, peer):
         seconds, peak_gib = run._measure(build, job, job.runtime)
         assert 0 < seconds < math.inf and peak_gib > 0
+
+
+def test_the_coreset_is_the_plain_greedy_one():
+    points, expected = torch.randn(6000, 3, dtype=torch.float64), [0]
+    while len(expected) < 40:
+        expected.append(int(torch.cdist(points, points[expected]).amin(1).argmax()))
+    assert greedy_coreset(points, 40) == expected
