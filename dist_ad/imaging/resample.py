@@ -97,5 +97,5 @@ def coverage(source: Grid, grid: Grid) -> np.ndarray:
     whole = Volume(np.broadcast_to(True, source.shape), source.affine).aligned_with(grid.affine[:3, :3])
     if not is_parallel(whole.grid, grid):
         return resample_mask(whole, grid)
-    x, y, z = (weights.any(1) for weights in _weights_by_axis(whole.grid, grid))
+    x, y, z = (weights.sum(1) > 0 for weights in _weights_by_axis(whole.grid, grid))
     return x[:, None, None] & y[:, None] & z
