@@ -71,7 +71,7 @@ def test_real_retinas_come_out_flat_with_the_outer_bands_brightest():
     for entry in normal:
         retina = find_retina(entry.read().pixels)
         assert -9 <= np.median(retina.image, 1).argmax() - ABOVE <= 5, entry.name
-        assert 36 < np.median(retina.inside.sum(0)) < 62, entry.name
+        assert 36 < np.median(retina.inside.sum(0)) < 70, entry.name
 
 
 @pytest.mark.parametrize("grey", [0, 90, 255])

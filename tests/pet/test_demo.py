@@ -8,6 +8,7 @@ import pytest
 from scipy import ndimage
 from sklearn.metrics import average_precision_score
 
+from dist_ad.data.volume_store import VolumeStore
 from dist_ad.errors import UserError
 from dist_ad.evaluation.metrics import dice
 from dist_ad.files import read_json
@@ -15,7 +16,7 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.pet.detect import detect
 from dist_ad.pet.phantoms import phantom, write_study
 from dist_ad.pet.scan import Scan
-from dist_ad.pet.store import find_cases
+from dist_ad.pet.store import ScanStore, find_cases
 from tests.support import board, dist_ad, only, read_csv
 
 
@@ -62,7 +63,16 @@ def test_calibration_without_masks_finds_a_useful_threshold(demo_run, tmp_path, 
     done = dist_ad("demo", f"run_dir={run}", f"calibration.rule={rule}")
     assert "sample: already finished" in done.stderr
     assert read_json(run / "model/model.json")["calibration"]["rule"] == rule
-    assert read_json(run / "metrics.json")["dice"] > 0.7 * read_json(demo_run[0] / "metrics.json")["dice"]
+    metrics = read_json(run / "metrics.json")
+    if rule == "unlabelled":
+        assert metrics["dice"] > 0.7 * read_json(demo_run[0] / "metrics.json")["dice"]
+    else:
+        # It aims at sorting scans and not at Dice: of two normal scans, it takes the higher score.
+        scans = ScanStore(only(run.glob("stages/store-*")))
+        sampled = VolumeStore(only(run.glob("stages/sample-*/maps")), "anomaly maps")
+        normal = [sampled.read(name, "score").max() for name in sampled.cases() if scans.case(name).label == "normal"]
+        assert len(normal) == 2 and metrics["threshold"] == max(normal)
+        assert metrics["flagged_share_with_lesions"] > 0.8
 
 
 def test_detect_answers_on_the_inputs_own_grid(demo_run, tmp_path):
