@@ -36,7 +36,9 @@ DEMOS = {Modality.pet: ("pet_performer", "runs/demo"), Modality.oct: ("oct_vqgan
 
 def _part(job_or_modality: str, name: str) -> Any:
     """Both modalities' packages offer each command's parts under the same names."""
-    return pkgutil.resolve_name(f"dist_ad.{job_or_modality.partition('_')[0]}.{name}")
+    from dist_ad.config.load import modality_of
+
+    return pkgutil.resolve_name(f"dist_ad.{modality_of(job_or_modality)}.{name}")
 
 
 def _results(folder: Path) -> tuple[str, Any]:

@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -74,11 +75,19 @@ def replacing(target: Path) -> Iterator[Path]:
     remove(displaced)
 
 
+def drafts_in(folder: Path) -> dict[str, list[Path]]:
+    """What writers have not finished, by the name that it was to have. Any other name gives an empty list."""
+    found = defaultdict(list)
+    for draft in folder.glob(".draft-????????-*"):
+        found[draft.name.split("-", 2)[2]].append(draft)
+    return found
+
+
 def remove_drafts(folder: Path, *names: str) -> None:
     """Delete what killed writers left behind, of these names or of all. The caller must be their only writer."""
-    wanted = set(names)
-    for draft in folder.glob(".draft-????????-*"):
-        if not names or draft.name.split("-", 2)[2] in wanted:
+    drafts = drafts_in(folder)
+    for name in names or drafts:
+        for draft in drafts[name]:
             remove(draft)
 
 

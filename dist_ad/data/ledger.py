@@ -1,7 +1,6 @@
 """What sharding keeps beside a store's scans: which cases were offered, which were refused, and who may write what."""
 
 import os
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -61,21 +60,14 @@ def needs_marker(root: Path, marker: str) -> bool:
 
 class Ledger:
     def __init__(self, store: Path) -> None:
-        self.store, self.folder = store, store / ".ledger"
+        self.folder = store / ".ledger"
 
     @contextmanager
     def lock(self, name: str = "") -> Iterator[None]:
-        """Names share 256 locks, so that there is not a file for each."""
+        """Names share 256 locks, so that there is not a file for each. A holder may remove its name's drafts."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / f"{digest(name)[:2]}.lock"):
             yield
-
-    def drafts(self) -> Mapping[str, list[Path]]:
-        """What writers have not finished, by name. Whoever holds that name's lock may remove it."""
-        found = defaultdict(list)
-        for draft in self.store.glob(".draft-????????-*"):
-            found[draft.name.split("-", 2)[2]].append(draft)
-        return found
 
     def expect(self, source: Path, names: Collection[str], held: Collection[str]) -> None:
         """A case that has left its source is expected for as long as the store holds it."""

@@ -5,10 +5,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 from dist_ad.errors import UserError
-from dist_ad.files import digest, replacing, write_csv
+from dist_ad.files import digest, read_json, replacing, write_csv, write_json
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +80,16 @@ def _without_held_out(cases: list[Case], held_out: list[Case], use: str = "train
     return kept
 
 
-def write_listings(folder: Path, every: Sequence[Case], splits: dict[str, list[Case]], store: Path) -> dict[str, str]:
-    """Report the splits, and link the store. Returns the split that stands for each: val stands for an empty test."""
+class Store(Protocol):
+    root: Path
+
+    def __contains__(self, name: str, /) -> bool: ...
+    def record(self, name: str, /) -> dict[str, Any]: ...
+    def content_digest(self, name: str, /) -> str: ...
+
+
+def write_listings(folder: Path, every: Sequence[Case], splits: dict[str, list[Case]], scans: Store) -> None:
+    """List and report each split's cases, and link the store. The validation scans stand for an empty test split."""
     for split, members in splits.items():
         log.info(f"shard: {split} has {len(members)} scan(s) of {len({case.patient for case in members})} patient(s)")
     if not splits["test"]:
@@ -89,6 +97,21 @@ def write_listings(folder: Path, every: Sequence[Case], splits: dict[str, list[C
     used = {case.name for members in splits.values() for case in members}
     unused = ({"case": case.name, "split": case.split, "label": case.label} for case in every if case.name not in used)
     write_csv(folder / "dropped.csv", ("case", "split", "label"), unused)
+    for split, members in splits.items():
+        shown = split if members else "val"
+        listed = {case.name: {"content": scans.content_digest(case.name)} for case in splits[shown]}
+        if split == "test":
+            # Results name their input files, so they are out of date when those move.
+            listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
+        write_json(folder / f"{split}.json", {"split": shown, "cases": listed})
     with replacing(folder / "store") as link:
-        link.symlink_to(os.path.relpath(store, folder) if store.parent == folder.parent else store)
-    return {split: split if members else "val" for split, members in splits.items()}
+        link.symlink_to(os.path.relpath(scans.root, folder) if scans.root.parent == folder.parent else scans.root)
+
+
+def read_listing(listing: Path, scans: Store) -> list[str]:
+    """The cases that one of those lists names, which must not have changed."""
+    cases = read_json(listing)["cases"]
+    for name, case in cases.items():
+        if name not in scans or scans.content_digest(name) != case["content"]:
+            raise UserError(f"{name} in {scans.root.resolve()} has changed. Delete {listing.parent} and run again.")
+    return list(cases)

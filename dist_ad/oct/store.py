@@ -13,7 +13,7 @@ from dist_ad.data.splits import Case
 from dist_ad.data.tar_shards import RECORD, TarShards, index_path, write_shard
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError
-from dist_ad.files import array_digest, check_format, digest, read_json, remove, write_json
+from dist_ad.files import array_digest, check_format, digest, drafts_in, read_json, remove, write_json
 from dist_ad.oct.overview import tile
 from dist_ad.oct.roi import gabor_roi, without_border
 from dist_ad.oct.scan import BScan, Entry
@@ -128,7 +128,7 @@ def shard(
         write_json(root / MARKER, {"format_version": FORMAT_VERSION, "content": CONTENT})
     store, ledger, work, tried = BScanStore(root), Ledger(root), {}, set()
     ledger.expect(source, [entry.name for entry in entries], set(store.names()))
-    drafts, failures = ledger.drafts(), {}
+    drafts, failures = drafts_in(root), {}
 
     def earlier(entry: Entry) -> dict[str, Any]:
         return store.record(entry.name) if entry.name in store else {}

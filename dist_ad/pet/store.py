@@ -15,7 +15,7 @@ from dist_ad.data.splits import Case, Label
 from dist_ad.data.volume_store import VolumeStore, is_store
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError
-from dist_ad.files import array_digest, digest, remove
+from dist_ad.files import array_digest, digest, drafts_in, remove
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet import quality
 from dist_ad.pet.scan import Scan, Study
@@ -122,7 +122,7 @@ def shard(
     """Add the studies of `source` that are new or changed. Returns the cause of each failure, by case."""
     store, ledger = ScanStore.open_or_create(root, CONTENT), Ledger(root)
     ledger.expect(source, [study.name for study in studies], set(store.cases()))
-    drafts, mine = ledger.drafts(), part.share(studies)
+    drafts, mine = drafts_in(root), part.share(studies)
     work = {study.name: partial(store.add, study, drafts[study.name]) for study in mine}
     in_python = sum(len(study.inputs.files) > 3 for study in mine if study.inputs and study.name not in store)
     failures = for_each("shard", work, workers, apart=2 * in_python > len(work))

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from dist_ad.config.oct import OctJob, VqganJob
-from dist_ad.data.splits import write_listings
+from dist_ad.data.splits import read_listing, write_listings
 from dist_ad.data.tar_shards import RECORD, index_path, write_shard
 from dist_ad.distributed import world
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, raise_for_failed_cases, refuse_or_skip
-from dist_ad.files import digest, read_json, remove_drafts, write_json
+from dist_ad.files import digest, remove_drafts
 from dist_ad.oct import store
 from dist_ad.oct.cohort import divide
 from dist_ad.oct.phantoms import write_phantoms
@@ -30,11 +30,8 @@ MOST_WATCHED = 128
 
 def open_split(listing: Path) -> list[Entry]:
     """The scans that one of the shard stage's lists names."""
-    scans, cases = store.BScanStore(listing.parent / "store"), read_json(listing)["cases"]
-    for name, case in cases.items():
-        if name not in scans or scans.content_digest(name) != case["content"]:
-            raise UserError(f"{name} in {scans.root.resolve()} has changed. Delete {listing.parent} and run again.")
-    return [scans.entry(name) for name in cases]
+    scans = store.BScanStore(listing.parent / "store")
+    return [scans.entry(name) for name in read_listing(listing, scans)]
 
 
 def phantoms(context: Context) -> None:
@@ -53,12 +50,7 @@ def shard(context: Context) -> None:
     scans = store.BScanStore(root)
     cases = [scans.case(entry.name) for entry in entries if entry.name not in failures]
     splits = divide(cases, data)
-    for split, shown in write_listings(context.out, cases, splits, root).items():
-        listed = {case.name: {"content": scans.content_digest(case.name)} for case in splits[shown]}
-        if split == "test":
-            # Results name their input files, so they are out of date when those move.
-            listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
-        write_json(context.out / f"{split}.json", {"split": shown, "cases": listed})
+    write_listings(context.out, cases, splits, scans)
 
 
 def resample(context: Context) -> None:

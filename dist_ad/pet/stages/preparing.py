@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from dist_ad.config.pet import PetJob
-from dist_ad.data.splits import Case, assign_splits, write_listings
+from dist_ad.data.splits import Case, assign_splits, read_listing, write_listings
 from dist_ad.data.volume_store import VolumeStore, is_store
 from dist_ad.distributed import stop
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, raise_for_failed_cases
-from dist_ad.files import digest, read_json, remove_drafts, write_json
+from dist_ad.files import digest, remove_drafts
 from dist_ad.models.description import WEIGHTS, read_description
 from dist_ad.models.folder import load_weights, save_weights
 from dist_ad.pet import store
@@ -37,11 +37,8 @@ Context = StageContext[PetJob]
 
 def open_split(listing: Path) -> tuple[ScanStore, list[str]]:
     """The store and the cases that one of the shard stage's lists names."""
-    scans, cases = ScanStore(listing.parent / "store"), read_json(listing)["cases"]
-    for name, case in cases.items():
-        if name not in scans or scans.content_digest(name) != case["content"]:
-            raise UserError(f"{name} in {scans.root.resolve()} has changed. Delete {listing.parent} and run again.")
-    return scans, list(cases)
+    scans = ScanStore(listing.parent / "store")
+    return scans, read_listing(listing, scans)
 
 
 def phantoms(context: Context) -> None:
@@ -75,12 +72,7 @@ def shard(context: Context) -> None:
     splits = assign_splits(cases, job.data.val_share, job.data.test_share)
     splits["train"] = _training_cases(splits["train"], job)
     choose_rule(job.calibration, [case.label for case in splits["val"]])
-    for split, shown in write_listings(context.out, cases, splits, root).items():
-        listed = {case.name: {"content": scans.content_digest(case.name)} for case in splits[shown]}
-        if split == "test":
-            # Results name their input files, so they are out of date when those move.
-            listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
-        write_json(context.out / f"{split}.json", {"split": shown, "cases": listed})
+    write_listings(context.out, cases, splits, scans)
 
 
 def template(context: Context) -> None:
