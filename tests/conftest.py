@@ -11,6 +11,8 @@ from tests.support import TINY, TINY_OCT, dist_ad, shared
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 

@@ -36,6 +36,9 @@ class Runtime(Section):
     #: auto compiles on a GPU alone.
     compile: bool | Literal["auto"] = "auto"
     activation_checkpointing: bool = False
+    #: These two have not yet run on a GPU, so they are off.
+    kernels: Literal["torch", "fused"] = "torch"
+    cuda_graphs: bool = False
 
     def as_overrides(self) -> list[str]:
         return [f"runtime.{key}={value}" for key, value in self]

@@ -6,8 +6,10 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
@@ -16,6 +18,9 @@ from dist_ad.errors import UserError
 from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 #: Each worker holds a whole scan in memory.
 MOST_WORKERS = 8
@@ -37,6 +42,20 @@ def _without_openmp() -> None:
 def helpers(count: int) -> ThreadPoolExecutor:
     """Threads that each use one core."""
     return ThreadPoolExecutor(count, initializer=_without_openmp)
+
+
+def ahead(read: Callable[[T], R], items: Iterable[T], count: int = 1, threads: int = 1) -> Iterator[Future[R]]:
+    """The reading of each item in order, while helpers are up to `count` items further on."""
+    pool, started = helpers(threads), deque[Future[R]]()
+    try:
+        for item in items:
+            started.append(pool.submit(read, item))
+            if len(started) > count:
+                yield started.popleft()
+        while started:
+            yield started.popleft()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _serve_parent() -> None:

@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from dist_ad.distributed import stop
 from dist_ad.errors import EXIT_INTERRUPTED, STOPPED, Interrupted, UserError, explain
+from dist_ad.launch import compiled
 from dist_ad.launch.plan import Plan, Unit
 from dist_ad.launch.records import Records
 from dist_ad.progress import Progress, start_logging
@@ -45,7 +46,8 @@ def run_unit(unit: Unit, title: str, world: "World") -> None:
             started, interrupted = time.monotonic(), False
             try:
                 if stage.parallel or world.is_main:
-                    pkgutil.resolve_name(stage.function)(context)
+                    with compiled.kept_in(run.shared / "compiled", stage.name, writes=world.is_main):
+                        pkgutil.resolve_name(stage.function)(context)
             except Interrupted:
                 interrupted = True
             _agree_to_go_on(world, interrupted)

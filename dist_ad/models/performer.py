@@ -1,7 +1,9 @@
 """An autoregressive model of a 3D grid of tokens in raster order, which can attend to a second, aligned grid."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -10,11 +12,14 @@ from torch import Tensor, nn
 from dist_ad.config.networks import PerformerNetwork
 from dist_ad.files import seed_from
 from dist_ad.models.attention import Attention, CausalAttention, CrossAttention, Past
-from dist_ad.models.runtime import Block
+from dist_ad.models.runtime import PLAIN, Block, Device
 from dist_ad.ops import favor
+from dist_ad.ops.replay import Replay
 
 #: The width of the CT embedding that the convolution over neighbours reads.
 NEIGHBOUR_WIDTH = 32
+#: For CUDA graphs, runs of tokens are filled up to a multiple of this.
+RUN_STEP = 8
 
 
 def _feed_forward(settings: PerformerNetwork) -> nn.Module:
@@ -44,8 +49,9 @@ class Layer(Block):
     def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
         return self._after_attention(x + self.attention(x), self.memorise(context))
 
-    def extend(self, x: Tensor, past: Past, memory: Tensor | None, outputs: int) -> Tensor:
-        return self._after_attention(x[:, -outputs:] + self.attention.extend(x, past, outputs), memory)
+    def extend(self, x: Tensor, past: Past, memory: Tensor | None, last_only: bool, real: Tensor | None) -> Tensor:
+        attended = self.attention.extend(x, past, last_only, real)
+        return self._after_attention((x[:, -1:] if last_only else x) + attended, memory)
 
 
 @dataclass
@@ -54,8 +60,20 @@ class Cache:
 
     #: (1, length, width): the part of each input that is known beforehand.
     conditioning: Tensor
-    memories: list[Tensor | None]
-    pasts: list[Past]
+    #: Takes the next run of embedded inputs, and gives the logits at its end.
+    advance: Callable[[Tensor], Tensor]
+    length: int = 0
+
+
+def _in_graphs(advance: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
+    replay = Replay(advance)
+
+    def filled_up(x: Tensor) -> Tensor:
+        filling = -x.shape[1] % RUN_STEP
+        real = torch.arange(x.shape[1] + filling, device=x.device)[:, None] >= filling
+        return replay(F.pad(x, (0, 0, filling, 0)), real)
+
+    return filled_up
 
 
 class Performer(nn.Module):
@@ -84,7 +102,8 @@ class Performer(nn.Module):
         attentions = [module for module in self.modules() if isinstance(module, Attention)]
         for number, attention in enumerate(attentions):
             features, size = attention.projection.shape
-            attention.projection.copy_(favor.draw_projection(features, size, seed_from(seed, step, number)))
+            drawn = favor.draw_projection(features, size, seed_from(seed, step, number))
+            attention.projection.copy_(drawn, non_blocking=True)
 
     def _condition(self, ct: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """What is added to each input token, and the context for cross-attention. They share their positions."""
@@ -112,17 +131,25 @@ class Performer(nn.Module):
             x = layer(x, context)
         return self.head(x).float()
 
-    def start(self, ct: Tensor | None) -> Cache:
+    def start(self, ct: Tensor | None, sequences: int, device: Device = PLAIN) -> Cache:
         conditioning, context = self._condition(ct)
-        memories = [layer.memorise(context) for layer in self.layers]  # type: ignore[operator]
-        return Cache(conditioning, memories, [Past(math.prod(self.grid)) for _ in self.layers])
+        layers = cast(list[Layer], list(self.layers))
+        states = [(layer.attention.start(sequences, math.prod(self.grid)), layer.memorise(context)) for layer in layers]
+        # Exact attention's past grows with every token, so no two of its steps are alike.
+        is_uniform = self.settings.attention == "favor"
+        extend = device.fast(Layer.extend) if is_uniform else Layer.extend
+
+        def advance(x: Tensor, real: Tensor | None = None) -> Tensor:
+            for layer, (past, memory) in zip(layers, states, strict=True):
+                # Nothing reads the last layer's output at the other positions.
+                x = extend(layer, x, past, memory, layer is layers[-1], real)
+            return self.head(x[:, -1]).float()
+
+        return Cache(conditioning, _in_graphs(advance) if device.graphs and is_uniform else advance)
 
     def extend(self, inputs: Tensor, cache: Cache) -> Tensor:
         """Feed the next run of `inputs`, and give the logits at its last position: (batch, codes)."""
         for run in inputs.split(favor.CHUNK, dim=1):
-            start, length = cache.pasts[0].length, run.shape[1]
-            x = self.embedding(run) + cache.conditioning[:, start : start + length]
-            for layer, past, memory in zip(self.layers, cache.pasts, cache.memories, strict=True):
-                # Nothing reads the last layer's output at the other positions.
-                x = layer.extend(x, past, memory, 1 if layer is self.layers[-1] else length)  # type: ignore[operator]
-        return self.head(x[:, -1]).float()
+            start, cache.length = cache.length, cache.length + run.shape[1]
+            logits = cache.advance(self.embedding(run) + cache.conditioning[:, start : cache.length])
+        return logits

@@ -1,6 +1,7 @@
 """Where and how networks run: device, precision, memory layout and compilation."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +14,16 @@ from torch.utils.checkpoint import checkpoint
 
 from dist_ad.config.common import Runtime
 from dist_ad.distributed import world
+from dist_ad.errors import UserError
 
 M = TypeVar("M", bound=nn.Module)
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Fusable(nn.Module):
+    """A layer that has a second form, for `runtime.kernels=fused`."""
+
+    fused = False
 
 
 class Block(nn.Module):
@@ -54,6 +62,8 @@ class Device:
     bf16: bool = False
     compile: bool = False
     activation_checkpointing: bool = False
+    fused: bool = False
+    graphs: bool = False
 
     @classmethod
     def choose(cls, runtime: Runtime) -> Self:
@@ -62,25 +72,31 @@ class Device:
             _reuse_freed_memory()
         bf16 = _has_native_bf16(place) if runtime.precision == "auto" else runtime.precision == "bf16"
         compile = place.type == "cuda" if runtime.compile == "auto" else runtime.compile
-        return cls(place, bf16, compile, runtime.activation_checkpointing)
+        fused, interpreted = runtime.kernels == "fused", os.environ.get("TRITON_INTERPRET") == "1" and not bf16
+        if place.type == "cpu" and (runtime.cuda_graphs or (fused and not interpreted)):
+            raise UserError("runtime.kernels=fused and runtime.cuda_graphs need a GPU, and this process has none.")
+        return cls(place, bf16, compile, runtime.activation_checkpointing, fused, runtime.cuda_graphs)
 
     def __str__(self) -> str:
         name = torch.cuda.get_device_name(self.place) if self.place.type == "cuda" else "CPU"
-        return f"{name}, {'bf16' if self.bf16 else 'fp32'}{', compiled' if self.compile else ''}"
+        options = {"compiled": self.compile, "fused kernels": self.fused, "CUDA graphs": self.graphs}
+        return ", ".join([name, "bf16" if self.bf16 else "fp32", *filter(options.get, options)])
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.place.type, torch.bfloat16, enabled=self.bf16)
 
-    def prepare(self, network: M) -> M:
+    def prepare(self, network: M, training: bool = False) -> M:
         network.to(self.place)
         if self.compile:
             # One block class meets several widths, shapes and modes, and each takes a graph.
             torch._dynamo.config.recompile_limit = 64
         for module in network.modules():
+            if isinstance(module, Fusable):
+                module.fused = self.fused
             if isinstance(module, Block):
                 module.recompute = self.activation_checkpointing
                 if self.compile:
-                    module.compile(dynamic=False)
+                    module.compile(dynamic=False, mode="reduce-overhead" if self.graphs and training else None)
         return network
 
     def fast(self, function: F) -> F:
@@ -89,3 +105,6 @@ class Device:
     def synchronise(self) -> None:
         if self.place.type == "cuda":
             torch.cuda.synchronize(self.place)
+
+
+PLAIN = Device(torch.device("cpu"))

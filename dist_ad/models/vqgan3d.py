@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dist_ad.config.networks import VqganNetwork
 from dist_ad.models.quantiser import Quantiser
-from dist_ad.models.runtime import Block
+from dist_ad.models.runtime import Block, Fusable
 from dist_ad.ops import edge_convolutions
 
 C = TypeVar("C", nn.Conv3d, nn.ConvTranspose3d)
@@ -44,13 +44,26 @@ class ImageOutput(nn.ConvTranspose3d):
         return edge_convolutions.to_images(features, self.weight, self.bias, channel_masks)
 
 
-class Residual(Block):
+@torch.compiler.disable
+def _fused_residual(x: Tensor, spatial: nn.Conv3d, pointwise: nn.Conv3d) -> Tensor:
+    """cuDNN adds the bias and the shortcut, and rectifies, before it writes a convolution's result."""
+    layout, ones = torch.channels_last_3d, (1, 1, 1)
+    first, second = (layer.weight.to(x.dtype, memory_format=layout) for layer in (spatial, pointwise))
+    first_bias, second_bias = (cast(Tensor, layer.bias).to(x.dtype) for layer in (spatial, pointwise))
+    x = x.contiguous(memory_format=layout)
+    inner = torch.cudnn_convolution_relu(x, first, first_bias, ones, ones, ones, 1)
+    return torch.cudnn_convolution_add_relu(inner, second, x, 1, second_bias, ones, (0, 0, 0), ones, 1)
+
+
+class Residual(Block, Fusable):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.spatial = _scaled(nn.Conv3d(width, width, 3, padding=1), RELU_GAIN)
         self.pointwise = _scaled(nn.Conv3d(width, width, 1), 0.1)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.fused and x.is_cuda and not torch.is_grad_enabled():
+            return _fused_residual(x, self.spatial, self.pointwise)
         return F.relu_(self.pointwise(F.relu_(self.spatial(x))).add_(x))
 
 

@@ -29,7 +29,7 @@ def draw_projection(features: int, size: int, seed: int) -> Tensor:
     return (directions * lengths).float()
 
 
-def _scaled(projection: Tensor, like: Tensor) -> Tensor:
+def scaled(projection: Tensor, like: Tensor) -> Tensor:
     return (projection * projection.shape[-1] ** -0.25).to(like.dtype)
 
 
@@ -48,15 +48,19 @@ class _StableExp(torch.autograd.Function):
 
 
 def query_features(q: Tensor, projection: Tensor) -> Tensor:
-    return _StableExp.apply(F.linear(q, _scaled(projection, q)))
+    return _StableExp.apply(F.linear(q.contiguous(), scaled(projection, q)))
+
+
+def key_offsets(k: Tensor) -> Tensor:
+    """With these an exponent is at most |row|^2 / 2 whatever the key, which bf16 and fp32 hold without a stabiliser."""
+    return (k * k).sum(-1, keepdim=True) * (-0.5 * k.shape[-1] ** -0.5)
 
 
 def key_features(k: Tensor, projection: Tensor) -> Tensor:
-    # The exponent is at most |row|^2 / 2 whatever the key, which bf16 and fp32 hold without a stabiliser.
-    offsets = (k * k).sum(-1, keepdim=True) * (-0.5 * k.shape[-1] ** -0.5)
-    # Flat, because changing a view in place would make autograd copy it.
-    exponents = F.linear(k.flatten(0, -2), _scaled(projection, k)).add_(offsets.flatten(0, -2).to(k.dtype))
-    return exponents.exp_().unflatten(0, k.shape[:-1])
+    # The offsets ride in the product as one more column, which spares two passes over the features.
+    # It is flat, because changing a view in place would make autograd copy it.
+    rows = torch.cat([k, key_offsets(k).to(k.dtype)], -1).flatten(0, -2)
+    return F.linear(rows, _with_ones(scaled(projection, k))).exp_().unflatten(0, k.shape[:-1])
 
 
 def _with_ones(v: Tensor) -> Tensor:
@@ -86,7 +90,7 @@ def read(q: Tensor, summary: Tensor, projection: Tensor) -> Tensor:
     return _ratio(query_features(q, projection) @ summary.to(q.dtype).mT)
 
 
-def _sum_of_others(summaries: Tensor, layout: tuple[int, int], later: bool) -> Tensor:
+def sum_of_others(summaries: Tensor, layout: tuple[int, int], later: bool) -> Tensor:
     """For each chunk, the sum over the earlier (or the later) chunks of its sequence. `layout` is (groups, chunks).
 
     A product with a triangle of ones is several times faster than cumsum, and adds in fp32 whatever the type.
@@ -113,7 +117,7 @@ class _ChunkedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, layout: tuple[int, int]) -> Tensor:
         scores = (queries @ keys.mT).tril_()
-        earlier = _sum_of_others(values.mT @ keys, layout, later=False)
+        earlier = sum_of_others(values.mT @ keys, layout, later=False)
         ctx.save_for_backward(queries, keys, values, scores, earlier)
         ctx.layout = layout
         # Not in place: PyTorch 2.11 compiles a function that returns such a result to zero gradients.
@@ -123,7 +127,7 @@ class _ChunkedProduct(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
         queries, keys, values, scores, earlier = ctx.saved_tensors
         of_scores = (gradient @ values.mT).tril_()
-        of_summaries = _sum_of_others(gradient.mT @ queries, ctx.layout, later=True)
+        of_summaries = sum_of_others(gradient.mT @ queries, ctx.layout, later=True)
         return (
             (of_scores @ keys).baddbmm_(gradient, earlier),
             (of_scores.mT @ queries).baddbmm_(values, of_summaries),
@@ -132,11 +136,16 @@ class _ChunkedProduct(torch.autograd.Function):
         )
 
 
+def chunk_layout(length: int, chunk: int) -> tuple[int, int]:
+    """The number of groups, and of chunks in each."""
+    groups = -(-length // (chunk * GROUP))
+    return groups, -(-length // (chunk * groups))
+
+
 def causal(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, chunk: int = CHUNK) -> Tensor:
     """Quadratic within each chunk, and through the summary of all earlier chunks."""
     length = q.shape[-2]
-    groups = -(-length // (chunk * GROUP))
-    layout = groups, -(-length // (chunk * groups))
+    layout = chunk_layout(length, chunk)
     if padding := layout[0] * layout[1] * chunk - length:
         q, k, v = (F.pad(x, (0, 0, 0, padding)) for x in (q, k, v))
     parts = query_features(q, projection), key_features(k, projection), _with_ones(v)
@@ -144,18 +153,17 @@ def causal(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, chunk: int = CHU
     return _ratio(weighted).view(v.shape)[..., :length, :]
 
 
-def empty_summary(v: Tensor, projection: Tensor) -> Tensor:
-    return v.new_zeros(
-        (*v.shape[:2], v.shape[-1] + 1, len(projection)), dtype=torch.promote_types(v.dtype, torch.float32)
-    )
+def empty_summary(batch: int, heads: int, projection: Tensor) -> Tensor:
+    return projection.new_zeros(batch, heads, projection.shape[1] + 1, len(projection))
 
 
-def extend(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, summary: Tensor) -> Tensor:
+def extend(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, summary: Tensor, real: Tensor | None = None) -> Tensor:
     """The recurrent form: attend to `summary` and a short run of new tokens, then add the run to `summary` in place.
 
-    `q` may hold only the last queries of the run.
+    `q` may hold only the last queries of the run. `real` is (length, 1), and false for tokens that only fill it up.
     """
     queries, keys, values = query_features(q, projection), key_features(k, projection), _with_ones(v)
+    values = values if real is None else values * real
     weighted = (queries @ keys.mT).tril(k.shape[-2] - q.shape[-2]) @ values + queries @ summary.to(v.dtype).mT
     summary += values.mT @ keys
     return _ratio(weighted)

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from dist_ad.config.load import build, flatten, parse_overrides
 from dist_ad.config.pet import DetectOptions, Growing, Sampling
 from dist_ad.data.results import conclude, unfinished
 from dist_ad.distributed import stop, world
+from dist_ad.distributed.threads import ahead, helpers
 from dist_ad.errors import UserError, raise_for_failed_cases
 from dist_ad.files import array_digest
 from dist_ad.imaging.volume import Volume
@@ -21,6 +24,8 @@ from dist_ad.pet.scan import BODY_SUV, Scan, Study
 from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def examine_studies(
@@ -40,20 +45,36 @@ def examine_studies(
     team, mine = (ranks, missing) if len(missing) < ranks.size else (world.ALONE, ranks.share(missing))
     if missing and team.size > 1:
         log.info(f"{title}: {team.size} ranks share each scan")
-    with Progress(title, len(mine), visible=ranks.is_main) as progress:
-        for study in mine:
+
+    def attempt(study: Study, step: Callable[[], T]) -> T | None:
+        try:
+            return step()
+        except UserError as error:
+            failures[study.name] = str(error)
+            return None
+
+    def read(study: Study) -> Scan:
+        scan = study.read(needs_mask=False)
+        if cause := other_tracer(scan.notes.get("tracer"), tracer, "tracer"):
+            raise UserError(cause)
+        return scan
+
+    def finish(study: Study, scan: Scan | None, maps: Maps | None) -> None:
+        if scan and maps and team.is_main:
+            attempt(study, partial(save, study, scan, maps))
+        progress.advance()
+
+    # While the networks work on one scan, the next is read and the last is written.
+    with Progress(title, len(mine), visible=ranks.is_main) as progress, helpers(1) as writer:
+        writing = writer.submit(lambda: None)
+        for study, reading in zip(mine, ahead(read, mine), strict=False):
             if any(team.gather(stop.requested.is_set())):
                 break
-            try:
-                scan = study.read(needs_mask=False)
-                if cause := other_tracer(scan.notes.get("tracer"), tracer, "tracer"):
-                    raise UserError(cause)
-                maps = detector.examine(scan, sampling, device, team)
-                if team.is_main:
-                    save(study, scan, maps)
-            except UserError as error:
-                failures[study.name] = str(error)
-            progress.advance()
+            scan = attempt(study, reading.result)
+            maps = attempt(study, partial(detector.examine, scan, sampling, device, team)) if scan else None
+            writing.result()
+            writing = writer.submit(finish, study, scan, maps)
+        writing.result()
     return conclude(failures, progress.done < len(mine), ranks)
 
 
@@ -101,7 +122,7 @@ def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence
     try:
         failures = examine_studies(
             "detect",
-            device.prepare(detector),
+            detector.ready(device),
             sampling,
             device,
             studies,

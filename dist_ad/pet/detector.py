@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -63,11 +63,25 @@ class Detector(Model):
         unregistered = {"field_of_view.registration": "none"} if description["format_version"] == 1 else {}
         return flatten(description["settings"]) | unregistered
 
+    def ready(self, device: Device) -> Self:
+        """For scoring alone. Autocast would convert these weights in each of healing's thousands of steps."""
+        for module in self.modules() if device.bf16 else ():
+            if isinstance(module, torch.nn.Linear):
+                module.bfloat16()
+        return device.prepare(self)
+
     def _tokenise(self, vqgan: Vqgan3d, modality: str, values: Tensor) -> Tensor:
         return vqgan.tokenise(to_network(modality, values, self.settings.intensity)[None, None]).flatten(1)
 
     def _heal(
-        self, tokens: Tensor, ct: Tensor | None, marked: Tensor, seeds: list[int], block: int, mine: slice
+        self,
+        tokens: Tensor,
+        ct: Tensor | None,
+        marked: Tensor,
+        seeds: list[int],
+        block: int,
+        mine: slice,
+        device: Device,
     ) -> Tensor:
         """The sequences in `mine`. Each is healed with the rest of its block, since rounding can vary with a batch."""
         healed = [tokens[:0]]
@@ -75,7 +89,7 @@ class Detector(Model):
             if max(start, mine.start) < min(start + block, mine.stop):
                 generators = (torch.Generator().manual_seed(seed) for seed in seeds[start : start + block])
                 noise = torch.stack([torch.rand(len(marked), generator=generator) for generator in generators])
-                sequences = heal(self.performer, tokens, ct, marked, noise.to(tokens.device))
+                sequences = heal(self.performer, tokens, ct, marked, noise.to(tokens.device), device)
                 healed.append(sequences[max(0, mine.start - start) : mine.stop - start])
         return torch.cat(healed).unflatten(1, self.performer.grid)
 
@@ -96,7 +110,7 @@ class Detector(Model):
             case = seed_from(sampling.seed, *tokens[0].tolist())
             seeds = [seed_from(case, sequence) for sequence in range(sampling.sequences)]
             mine = team.spans(len(seeds))[team.rank]
-            sequences = self._heal(tokens, ct, marked, seeds, sampling.block, mine)
+            sequences = self._heal(tokens, ct, marked, seeds, sampling.block, mine, device)
             samples = reconstruct(self.pet_vqgan, sequences, seeds[mine], sampling.decodes)
         results = score_samples(samples, suv, settings.score, settings.intensity, device, team)
 

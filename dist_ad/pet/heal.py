@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dist_ad.models.performer import Performer
+from dist_ad.models.runtime import PLAIN, Device
 
 
 def mark(performer: Performer, tokens: Tensor, ct: Tensor | None, below: float) -> Tensor:
@@ -25,14 +26,16 @@ def heal_naively(performer: Performer, tokens: Tensor, ct: Tensor | None, marked
     return healed
 
 
-def heal(performer: Performer, tokens: Tensor, ct: Tensor | None, marked: Tensor, noise: Tensor) -> Tensor:
+def heal(
+    performer: Performer, tokens: Tensor, ct: Tensor | None, marked: Tensor, noise: Tensor, device: Device = PLAIN
+) -> Tensor:
     """One healed sequence for each row of `noise`, which is (sequences, length) and uniform in [0, 1).
 
     All sequences advance together from cached state, a whole run of unmarked tokens at a time.
     """
     # One longer than the sequence: column i is the input at position i, and so the token at i - 1.
     shifted = torch.cat([performer.inputs(tokens), tokens[:, -1:]], 1).repeat(len(noise), 1)
-    cache, fed = performer.start(ct), 0
+    cache, fed = performer.start(ct, len(noise), device), 0
     for position in marked.nonzero()[:, 0].tolist():
         logits = performer.extend(shifted[:, fed : position + 1], cache)
         fed = position + 1

@@ -90,6 +90,11 @@ class Engine:
 
     def _forward(self, batch: Batch, draws: Sequence[Draw]) -> tuple[Tensor, dict[str, Tensor]]:
         """What to minimise, and this micro-batch's part of each measure's mean over the global batch."""
+        if self.device.graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+            # Autograd would adopt a graph's own output as the gradient, which the next replay overwrites.
+            for parameter in self.task.parameters():
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         weights = torch.tensor([draw.weight for draw in draws]).to(self.device.place, non_blocking=True)
         measures = {name: (values * weights).sum() for name, values in self.model(batch, draws).items()}
         # Ranks average their gradients, and the weights already make up a mean.
@@ -103,14 +108,16 @@ class Engine:
             if self.training.max_gradient_norm:
                 nn.utils.clip_grad_norm_(self.task.parameters(), self.training.max_gradient_norm)
             self.optimiser.step()
-            self.optimiser.zero_grad()
+            self.optimiser.zero_grad(set_to_none=not self.device.graphs)
         return measures
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
         """Every rank must call this."""
         self.task.eval()
-        measures = self.model(batch, draws)
+        # A few passes do not repay compiling every block a second time.
+        with torch.compiler.set_stance("force_eager") if self.device.compile else nullcontext():
+            measures = self.model(batch, draws)
         self.task.train()
         return measures
 

@@ -1,14 +1,13 @@
 """Reads a rank's micro-batches ahead of the loop. It uses threads, which a scheduler's signal cannot kill."""
 
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 import torch
 
 from dist_ad.data.order import Draw
-from dist_ad.distributed.threads import helpers
+from dist_ad.distributed.threads import ahead
 from dist_ad.train.task import Batch, Samples
 
 STEPS_AHEAD = 3
@@ -39,11 +38,7 @@ class Feed:
         return loaded
 
     def __iter__(self) -> Iterator[MicroBatches]:
-        ahead: deque[Future[MicroBatches]] = deque()
         # On a CPU, more readers would only take cores from the step.
-        with helpers(STEPS_AHEAD if self.place.type == "cuda" else 1) as readers:
-            for step in self.steps:
-                ahead.append(readers.submit(self._load, step))
-                if len(ahead) > STEPS_AHEAD:
-                    yield self._take(ahead.popleft())
-            yield from map(self._take, ahead)
+        readers = STEPS_AHEAD if self.place.type == "cuda" else 1
+        for loading in ahead(self._load, self.steps, STEPS_AHEAD, readers):
+            yield self._take(loading)

@@ -62,8 +62,11 @@ def _validate(engine: Engine, samples: Samples, most: int) -> Mapping[str, Tenso
     }
 
 
-def _engine(name: str, task: Task, training: Training, device: Device, resume: tuple[int, State] | None) -> Engine:
-    arguments = device.prepare(task), training, device, world.current(), resume
+def build_engine(name: str, task: Task, training: Training, device: Device, resume: tuple[int, State] | None) -> Engine:
+    if name != "ddp":
+        # DeepSpeed frees gradients as it goes, and ZeRO-3's hooks on every layer break each compiled graph into pieces.
+        device = replace(device, graphs=False, compile=device.compile and name != "zero3")
+    arguments = device.prepare(task, training=True), training, device, world.current(), resume
     return Engine(*arguments) if name == "ddp" else ZeroEngine(int(name.removeprefix("zero")), *arguments)
 
 
@@ -94,14 +97,11 @@ def train(context: StageContext[Any], task: Task, training: Training, samples: S
     """Train from the newest checkpoint to the last step. Rank 0 gets the weights of `task.network`."""
     settings, ranks = context.settings, world.current()
     device, resume = Device.choose(settings.runtime), newest_checkpoint(context.checkpoints)
-    if settings.engine == "zero3":
-        # Its hooks on every layer break each compiled graph into pieces.
-        device = replace(device, compile=False)
     total, (first, state) = training.total_steps(len(samples)), resume or (0, {})
     if len(set(ranks.gather(first))) > 1:
         raise UserError(f"The ranks see different checkpoints in {context.checkpoints}. All nodes must share it.")
-    engine = _engine(settings.engine, task, training, device, resume)
-    how = f"{device}, {ranks.size} rank(s), {settings.engine}"
+    engine = build_engine(settings.engine, task, training, device, resume)
+    how = f"{engine.device}, {ranks.size} rank(s), {settings.engine}"
     log.info(f"{context.name}: {total} steps of batch {training.batch_size} from {len(samples)} samples ({how})")
     if resume:
         log.info(f"{context.name}: resuming after step {first}")

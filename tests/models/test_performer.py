@@ -28,7 +28,7 @@ def test_a_token_is_predicted_without_itself_or_any_later_one(variant):
 @torch.no_grad()
 def test_recurrent_equals_parallel(variant):
     model, tokens, ct = build(**variant).double(), torch.randint(7, (3, 150)), torch.randint(7, (1, 150))
-    cache = model.start(ct)
+    cache = model.start(ct, 3)
     stepped = [model.extend(run, cache) for run in model.inputs(tokens).split([1, 1, 9, 130, 9], dim=1)]
     assert_close(torch.stack(stepped, 1), model(tokens, ct.expand(3, -1))[:, [0, 1, 10, 140, 149]])
 

@@ -62,7 +62,7 @@ def test_a_later_token_never_changes_an_earlier_output(position, dtype):
 @given(runs=st.lists(st.integers(1, 40), min_size=1, max_size=6))
 def test_recurrent_equals_parallel(runs):
     q, k, v, projection = inputs(sum(runs))
-    summary = favor.empty_summary(v, projection)
+    summary = favor.empty_summary(*v.shape[:2], projection)
     parts = zip(*(x.split(runs, dim=2) for x in (q, k, v)), strict=True)
     assert_close(
         torch.cat([favor.extend(*x, projection, summary) for x in parts], 2), favor.causal(q, k, v, projection)

@@ -45,7 +45,7 @@ def sample(context: Context) -> None:
         arrays = {"score": maps.score, "healed": maps.healed, "assessed": maps.assessed}
         store.write(study.name, arrays, {"marked_share": maps.marked_share})
 
-    detector, studies = device.prepare(Detector.assemble(context)), _studies(context, "val")
+    detector, studies = Detector.assemble(context).ready(device), _studies(context, "val")
     raise_for_failed_cases(
         detection.examine_studies("sample", detector, job.sampling, device, studies, lambda s: s.name in store, save)
     )

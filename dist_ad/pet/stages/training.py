@@ -10,6 +10,7 @@ from dist_ad.config.pet import PetJob
 from dist_ad.data.tar_shards import index_path, write_shard
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
+from dist_ad.distributed.threads import ahead
 from dist_ad.files import remove_drafts, seed_from
 from dist_ad.models.description import WEIGHTS
 from dist_ad.models.folder import load_weights
@@ -64,8 +65,10 @@ def tokenise(context: Context) -> None:
             return vqgans[modality].tokenise(volume.float()[None, None])[0].short().cpu().numpy()
 
     def sequences(volumes: Volumes, first: int, augmentations: int) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
-        for index, name in enumerate(volumes.names[first : first + CASES_PER_TAR], first):
-            sample = {modality: volume.to(device.place) for modality, volume in volumes[index].items()}
+        indices = range(len(volumes))[first : first + CASES_PER_TAR]
+        for index, reading in zip(indices, ahead(volumes.__getitem__, indices), strict=True):
+            name = volumes.names[index]
+            sample = {modality: volume.to(device.place) for modality, volume in reading.result().items()}
             for copy in range(1 + augmentations):
                 seed = seed_from(job.seed, name, copy) if copy else None
                 yield f"{name}/{copy}", {modality: encode(modality, x, seed) for modality, x in sample.items()}
