@@ -30,10 +30,15 @@ lint: install
 bench: install
 	$(BIN)/dist-ad bench
 
-# Everything that needs a GPU. BENCH_OPTIONS=--fast-transformers=DIR gives the peer its CUDA kernel.
+# Everything that needs a GPU; with --ignore-errors, make goes on after a failure.
+# BENCH_OPTIONS=--fast-transformers=DIR gives the peer its CUDA kernel.
 gpu-checks: install
+	$(BIN)/pytest tests/gpu tests/ops
+	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-bench.json $(BENCH_OPTIONS)
+	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-growth.json --growth
+	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-whole.json --only tokenise --only vqgan3d_gan_step --only vqgan2d_gan_step
 	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-ddp
+	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-fused runtime.kernels=fused runtime.cuda_graphs=true
 	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-zero3 engine=zero3
 	$(BIN)/dist-ad demo oct runtime.device=cuda run_dir=runs/gpu-oct
 	$(BIN)/dist-ad launch oct_features size=demo data.source=phantoms cluster=local runtime.device=cuda run_dir=runs/gpu-features
-	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-bench.json $(BENCH_OPTIONS)

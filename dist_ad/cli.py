@@ -231,14 +231,18 @@ def bench(
         Path | None,
         typer.Option(help="The unpacked source of pytorch-fast-transformers, for the peer's native kernel."),
     ] = None,
+    growth: Annotated[bool, typer.Option("--growth", help="Time ten times the tokens and samples instead.")] = False,
 ) -> None:
     """Time the code that jobs run, beside its peers."""
-    from dist_ad.bench.run import bench
+    from dist_ad.bench import run
     from dist_ad.files import write_json
 
-    rows = bench(only or [], overrides or [], fast_transformers)
-    if json:
-        write_json(json, rows)
+    rows = []
+    for row in run.growth(overrides or []) if growth else run.bench(only or [], overrides or [], fast_transformers):
+        rows.append(row)
+        if json:
+            write_json(json, rows)
+    run.print_table(rows)
 
 
 def main(*command: str) -> None:

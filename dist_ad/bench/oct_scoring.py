@@ -41,7 +41,7 @@ def ours(job: FeaturesJob, device: Device) -> Work:
         with Progress("detect", len(entries), visible=False) as progress:
             assert not examine(detector, entries, device, lambda *_: None, progress)
 
-    return Work(run, run)
+    return Work.of(run)
 
 
 def patchcore_model(pretrained: bool) -> Any:
@@ -72,4 +72,4 @@ def patchcore(_: FeaturesJob, device: Device, channels_last: bool) -> Work:
                 found = model(patchcore_input(scans[first : first + BATCH], device.place).to(memory_format=layout))
             F.interpolate(found.anomaly_map.float(), SHAPE, mode="bilinear").cpu()
 
-    return Work(run, run)
+    return Work.of(run)

@@ -1,9 +1,10 @@
-"""The same work through MONAI and performer-pytorch, with the same network shapes."""
+"""The same work through MONAI, performer-pytorch and taming-transformers, with the same network shapes."""
 
 import contextlib
 import io
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_ad.bench.workloads import Work, random_tokens, scoring_work
+from dist_ad.bench.workloads import MARKED_SHARE, Work, random_tokens, random_volumes, scoring_work
 from dist_ad.config.networks import VqganNetwork
+from dist_ad.config.oct import VqganJob
 from dist_ad.config.pet import PetJob
 from dist_ad.models.runtime import Device
 
@@ -41,12 +43,70 @@ def monai_vqvae(settings: VqganNetwork) -> Any:
     return network
 
 
-def score(job: PetJob, device: Device, channels_last: bool) -> Work:
-    network = monai_vqvae(job.pet_vqgan.network).to(device.place)
-    if channels_last:
-        network.to(memory_format=torch.channels_last_3d)
+def _training(network: nn.Module, loss: Callable[[], Tensor], device: Device) -> Work:
+    optimiser = torch.optim.Adam(network.parameters(), fused=True)
+
+    def run() -> None:
+        with device.autocast():
+            value = loss()
+        value.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return Work.of(run)
+
+
+def _tuned(network: Any, device: Device, layout: torch.memory_format | None) -> Any:
+    network.to(device.place)
+    if layout:
+        network.to(memory_format=layout)
     if device.compile:
+        network.encoder.compile()
         network.decoder.compile()
+    return network
+
+
+def _monai(job: PetJob, device: Device, channels_last: bool) -> Any:
+    return _tuned(monai_vqvae(job.pet_vqgan.network), device, torch.channels_last_3d if channels_last else None)
+
+
+def vqgan3d_step(job: PetJob, device: Device, channels_last: bool) -> Work:
+    network = _monai(job, device, channels_last).train()
+    volumes = random_volumes(job, job.pet_vqgan.training.batch_size, device)[:, None]
+
+    def loss() -> Tensor:
+        images, commitment = network(volumes)
+        return F.mse_loss(images.float(), volumes) + commitment
+
+    return _training(network, loss, device)
+
+
+def taming_autoencoder(job: VqganJob) -> Any:
+    from taming.modules.diffusionmodules.model import Decoder, Encoder
+
+    settings, side = job.vqgan.network, job.vqgan.side
+    shape = {
+        "ch": settings.widths[0],
+        "ch_mult": [width // settings.widths[0] for width in settings.widths],
+        "num_res_blocks": settings.residual_blocks,
+        "attn_resolutions": [side // settings.stride],
+        "resolution": side,
+        "z_channels": settings.dimension,
+    }
+    with contextlib.redirect_stdout(io.StringIO()):
+        parts = [part(in_channels=1, out_ch=1, double_z=False, **shape) for part in (Encoder, Decoder)]
+    return nn.ModuleDict(dict(zip(("encoder", "decoder"), parts, strict=True)))
+
+
+def vqgan2d_step(job: VqganJob, device: Device, channels_last: bool) -> Work:
+    """Without the quantiser and the making of negatives, which our step includes."""
+    network = _tuned(taming_autoencoder(job), device, torch.channels_last if channels_last else None)
+    images = torch.rand(3 * job.vqgan.training.batch_size, 1, job.vqgan.side, job.vqgan.side, device=device.place)
+    return _training(network, lambda: F.l1_loss(network.decoder(network.encoder(images)).float(), images), device)
+
+
+def score(job: PetJob, device: Device, channels_last: bool) -> Work:
+    network = _monai(job, device, channels_last)
 
     def decode(tokens: Tensor) -> Tensor:
         shape = len(tokens), job.sampling.decodes, math.prod(job.field_of_view.shape)
@@ -79,7 +139,7 @@ def _use_native_kernel(network: nn.Module, source: Path, place: torch.device) ->
             module.causal_linear_fn = attend
 
 
-def performer_step(job: PetJob, device: Device, tf32: bool, kernel_source: Path | None) -> Work:
+def _performer(job: PetJob, device: Device, tf32: bool, kernel_source: Path | None) -> Any:
     from performer_pytorch import PerformerLM
 
     settings, codes = job.performer.network, job.pet_vqgan.network.codebook.codes
@@ -106,15 +166,28 @@ def performer_step(job: PetJob, device: Device, tf32: bool, kernel_source: Path 
             # Without its kernel, causal attention is a loop of 128 parts, which takes too long to compile.
             if kernel_source or number % 2:
                 attention.compile()
-    ct_embedding = nn.Embedding(codes, settings.width, device=device.place)
-    optimiser = torch.optim.Adam([*network.parameters(), *ct_embedding.parameters()], fused=True)
+    network.ct_embedding = nn.Embedding(codes, settings.width, device=device.place)
+    return network
+
+
+def performer_step(job: PetJob, device: Device, tf32: bool, kernel_source: Path | None) -> Work:
+    network = _performer(job, device, tf32, kernel_source)
+    pet, ct = random_tokens(job, 2 * job.performer.training.batch_size, device).flatten(1).chunk(2)
+
+    def loss() -> Tensor:
+        return F.cross_entropy(network(pet.roll(1), context=network.ct_embedding(ct)).flatten(0, 1), pet.flatten())
+
+    return _training(network, loss, device)
+
+
+def scan(job: PetJob, device: Device, tf32: bool, kernel_source: Path | None) -> Work:
+    """Healing alone, extrapolated. It keeps no state, so each marked token takes a pass over what lies before it."""
+    network = _performer(job, device, tf32, kernel_source).eval()
     pet, ct = random_tokens(job, 2, device).flatten(1).split(1)
 
+    @torch.no_grad()
     def run() -> None:
         with device.autocast():
-            loss = F.cross_entropy(network(pet.roll(1), context=ct_embedding(ct))[0], pet[0])
-        loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
+            network(pet[:, : pet.shape[1] // 2], context=network.ct_embedding(ct))
 
-    return Work(run, run)
+    return Work.of(run, times=round(MARKED_SHARE * pet.shape[1]) * job.sampling.sequences)

@@ -1,103 +1,107 @@
-"""`dist-ad bench`: each contender runs in a process of its own, so that its peak memory is its own."""
+"""`dist-ad bench`: our code beside its peers, and at ten times the size."""
 
 import logging
-import multiprocessing
-import resource
-import statistics
-import sys
-import time
-import warnings
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.console import Console
 from rich.table import Table
 
-from dist_ad.bench.contests import CONTESTS, Builder
-from dist_ad.config.common import JobSettings, Runtime
+from dist_ad.bench.contests import CONTESTS, GROWTH, Contest, Setting
+from dist_ad.bench.measure import in_own_process
+from dist_ad.config.common import JobSettings
 from dist_ad.config.load import JOBS, foreign_keys, load_job, runtime_of
 from dist_ad.errors import UserError
 from dist_ad.models.runtime import Device
 
 log = logging.getLogger(__name__)
 
-MOST_REPEATS = 5
-ENOUGH_SECONDS = 10
+Row = dict[str, Any]
+FUSED = "fused kernels and CUDA graphs"
 
 
-def _measure(build: Builder, job: JobSettings, runtime: Runtime) -> tuple[float, float]:
-    """The median time, and the peak memory in GiB."""
-    warnings.simplefilter("ignore")
-    device = Device.choose(runtime)
-    work = build(job, device)
-    for _ in range(2):
-        work.warm_up()
-    times: list[float] = []
-    while len(times) < MOST_REPEATS and sum(times) < ENOUGH_SECONDS:
-        device.synchronise()
-        started = time.perf_counter()
-        work.run()
-        device.synchronise()
-        times.append(time.perf_counter() - started)
-    if device.place.type == "cuda":
-        return statistics.median(times), torch.cuda.max_memory_allocated() / 2**30
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return statistics.median(times), peak / 2**30
+def _job(contest: Contest, overrides: Sequence[str]) -> JobSettings:
+    sizes = contest.on_a_cpu if Device.choose(runtime_of(overrides)).place.type == "cpu" else []
+    own = [override for override in overrides if override.partition("=")[0] not in foreign_keys(JOBS[contest.job])]
+    return load_job(contest.job, [*contest.overrides, *sizes, *own])
 
 
-def _in_own_process(build: Builder, job: JobSettings, runtime: Runtime) -> tuple[float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, build, job, runtime).result()
+def _seconds_of_each(title: str, settings: Iterable[Setting], job: JobSettings) -> dict[str, float]:
+    seconds = {}
+    for label, build, runtime in settings:
+        try:
+            found = in_own_process(build, job, runtime)
+        except Exception as error:  # Too little memory or no compiler rules out one setting, not the run.
+            log.warning(f"{title} ({label}) failed: {str(error).strip()[:200]}")
+        else:
+            seconds[label] = found.seconds
+            log.info(f"{title} ({label}): {found.seconds:.3f} s, {found.peak_gib:.1f} GiB")
+    return seconds
 
 
-def _for_job(job: str, overrides: Sequence[str]) -> list[str]:
-    """Without the keys that belong to other jobs alone."""
-    return [override for override in overrides if override.partition("=")[0] not in foreign_keys(JOBS[job])]
+def _ours(name: str, job: JobSettings, with_floor: bool) -> Row:
+    contest, device = CONTESTS[name], Device.choose(job.runtime)
+    found = in_own_process(contest.ours, job, job.runtime, with_floor)
+    log.info(f"{name}: ours ({device}): {found.seconds:.3f} s, {found.peak_gib:.1f} GiB")
+    row = {"name": name, "work": contest.describe(job), "device": device.place.type, "peer_seconds": None}
+    return row | vars(found)
 
 
-def _compare(name: str, overrides: Sequence[str], kernel_source: Path | None) -> dict[str, Any]:
-    contest, device = CONTESTS[name], Device.choose(runtime_of(overrides))
-    sizes = contest.on_a_cpu if device.place.type == "cpu" else []
-    job = load_job(contest.job, [*contest.overrides, *sizes, *_for_job(contest.job, overrides)])
-    seconds, peak_gib = _in_own_process(contest.ours, job, job.runtime)
-    log.info(f"{name}: ours ({device}): {seconds:.3f} s, {peak_gib:.1f} GiB")
-    peer = {}
-    if not find_spec(contest.peer_package):
+def _compare(name: str, overrides: Sequence[str], kernel_source: Path | None) -> Row:
+    contest = CONTESTS[name]
+    job = _job(contest, overrides)
+    row, peer = _ours(name, job, contest.has_floor), {}
+    if row["device"] == "cuda" and contest.has_floor:
+        runtime = job.runtime.model_copy(update={"kernels": "fused", "cuda_graphs": True})
+        row["fused_seconds"] = _seconds_of_each(f"{name}: ours", [(FUSED, contest.ours, runtime)], job).get(FUSED)
+    if contest.peer and not find_spec(contest.peer_package):
         log.warning(f"{contest.peer_package} is not installed, so {name} has no peer. Install the 'bench' extra.")
-    else:
-        for label, build, runtime in contest.peer(job.runtime, kernel_source):
-            try:
-                peer[label], peer_gib = _in_own_process(build, job, runtime)
-                log.info(f"{name}: {contest.peer_package} ({label}): {peer[label]:.3f} s, {peer_gib:.1f} GiB")
-            except Exception as error:  # Too little memory or no compiler rules out one setting, not the run.
-                log.warning(f"{name}: {contest.peer_package} ({label}) failed: {str(error).strip()[:200]}")
+    elif contest.peer:
+        peer = _seconds_of_each(f"{name}: {contest.peer_package}", contest.peer(job.runtime, kernel_source), job)
     fastest = min(peer, key=peer.__getitem__, default=None)
-    return {
-        "name": name,
-        "work": contest.describe(job),
-        "device": device.place.type,
-        "seconds": seconds,
-        "peak_gib": peak_gib,
+    return row | {
         "peer_seconds": peer[fastest] if fastest else None,
         "peer_settings": fastest,
         "peer_shipped_seconds": peer.get("as shipped"),
     }
 
 
-def bench(names: Sequence[str], overrides: Sequence[str], kernel_source: Path | None) -> list[dict[str, Any]]:
+def bench(names: Sequence[str], overrides: Sequence[str], kernel_source: Path | None) -> Iterator[Row]:
     if unknown := set(names) - set(CONTESTS):
         raise UserError(f"There is no benchmark '{unknown.pop()}'. Choose from: {', '.join(CONTESTS)}.")
     if kernel_source and not (kernel_source / "fast_transformers" / "causal_product").is_dir():
         raise UserError(f"{kernel_source} is not the unpacked source of pytorch-fast-transformers.")
-    rows = [_compare(name, overrides, kernel_source) for name in names or CONTESTS]
-    table = Table("Work (random weights and inputs)", "Ours", "Peak", "Peer as shipped", "Peer tuned", "Ratio")
-    for row in rows:
-        shipped, tuned = (f"{row[key]:.3f} s" if row[key] else "-" for key in ("peer_shipped_seconds", "peer_seconds"))
-        ratio = f"{row['peer_seconds'] / row['seconds']:.1f}x" if row["peer_seconds"] else "-"
-        table.add_row(row["work"], f"{row['seconds']:.3f} s", f"{row['peak_gib']:.1f} GiB", shipped, tuned, ratio)
+    for name in names or [name for name, contest in CONTESTS.items() if contest.peer]:
+        yield _compare(name, overrides, kernel_source)
+
+
+def growth(overrides: Sequence[str]) -> Iterator[Row]:
+    """Our code alone: pairs of rows, of which the second has ten times the tokens or the samples."""
+    for name, sizes in GROWTH:
+        for size in sizes:
+            yield _ours(name, _job(CONTESTS[name], [*size.split(), *overrides]), with_floor=False)
+
+
+def print_table(rows: Sequence[Row]) -> None:
+    def text(pattern: str, value: float | None, divisor: float = 1) -> str:
+        return pattern.format(value / divisor) if value else ""
+
+    cells = [
+        {
+            "Work (random weights and inputs)": row["work"],
+            "Ours": text("{:.3f} s", row["seconds"]),
+            "Ours, fused": text("{:.3f} s", row.get("fused_seconds")),
+            "Peak": text("{:.1f} GiB", row["peak_gib"]),
+            "Share of floor": text("{:.0%}", row["floor_seconds"], row["seconds"]),
+            "Peer as shipped": text("{:.3f} s", row.get("peer_shipped_seconds")),
+            "Peer tuned": text("{:.3f} s", row["peer_seconds"]),
+            "Ratio": text("{:.1f}x", row["peer_seconds"], row["seconds"]),
+        }
+        for row in rows
+    ]
+    table = Table(*(titles := [title for title in cells[0] if any(row[title] for row in cells)]))
+    for row in cells:
+        table.add_row(*(row[title] or "-" for title in titles))
     Console().print(table)
-    return rows

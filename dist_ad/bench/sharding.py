@@ -51,7 +51,7 @@ def ours(_job: PetJob, _device: Device) -> Work:
         source = Path(scratch.name, "raw")
         assert not shard(source, find_cases(source), Path(scratch.name, f"store{next(runs)}"))
 
-    return Work(run, run)
+    return Work.of(run)
 
 
 def monai(_job: PetJob, _device: Device, threads: bool, align_first: bool) -> Work:
@@ -75,4 +75,4 @@ def monai(_job: PetJob, _device: Device, threads: bool, align_first: bool) -> Wo
         with ThreadPoolExecutor(workers) as pool:
             list(pool.map(one, Path(scratch.name, "raw").iterdir()))
 
-    return Work(run, run)
+    return Work.of(run)

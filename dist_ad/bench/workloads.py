@@ -4,18 +4,29 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
+from torch import Tensor
 
+from dist_ad.config.common import JobSettings, Training
+from dist_ad.config.oct import VqganJob
 from dist_ad.config.pet import PetJob
-from dist_ad.data.order import Draw
-from dist_ad.distributed.world import ALONE
+from dist_ad.data.order import global_batch
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
+from dist_ad.oct import vqgan_task as oct_vqgan
+from dist_ad.pet import vqgan_task as pet_vqgan
+from dist_ad.pet.detector import Detector
+from dist_ad.pet.heal import chances
 from dist_ad.pet.performer_task import PerformerTask
 from dist_ad.pet.scoring import reconstruct, score_samples
-from dist_ad.train.engine import Engine
-from dist_ad.train.loop import take_step
+from dist_ad.train.loop import build_engine, take_step
+from dist_ad.train.task import Batch, Task
+
+#: About what a trained model marks.
+MARKED_SHARE = 0.07
+TOTAL_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -23,16 +34,26 @@ class Work:
     run: Callable[[], object]
     #: A shorter call that compiles and allocates the same.
     warm_up: Callable[[], object]
+    #: For work that would take hours: `run` stands for this many calls.
+    times: int = 1
+
+    @classmethod
+    def of(cls, run: Callable[[], object], times: int = 1) -> Self:
+        return cls(run, run, times)
 
 
-def random_tokens(job: PetJob, count: int, device: Device) -> torch.Tensor:
+def random_tokens(job: PetJob, count: int, device: Device) -> Tensor:
     return torch.randint(job.pet_vqgan.network.codebook.codes, (count, *job.detector.token_grid), device=device.place)
 
 
-def scoring_work(job: PetJob, device: Device, decode: Callable[[torch.Tensor], torch.Tensor]) -> Work:
+def random_volumes(job: PetJob, count: int, device: Device) -> Tensor:
+    return torch.rand(count, *job.field_of_view.shape, device=device.place)
+
+
+def scoring_work(job: PetJob, device: Device, decode: Callable[[Tensor], Tensor]) -> Work:
     """`decode` turns token grids into samples. The peer has no KDE of its own, so both sides use ours."""
     tokens = random_tokens(job, job.sampling.sequences, device)
-    suv = job.intensity.suv_ceiling * torch.rand(job.field_of_view.shape, device=device.place)
+    suv = job.intensity.suv_ceiling * random_volumes(job, 1, device)[0]
 
     @torch.no_grad()
     def run(sequences: int) -> None:
@@ -51,23 +72,89 @@ def score(job: PetJob, device: Device) -> Work:
     )
 
 
-def performer_step(job: PetJob, device: Device) -> Work:
-    engine = Engine(device.prepare(PerformerTask(job)), job.performer.training, device, ALONE)
-    batch = {modality: random_tokens(job, 1, device).flatten(1) for modality in ("pet", "ct")}
-    steps = itertools.count()
+def _detector_and_scan(job: PetJob, device: Device) -> tuple[Detector, Tensor, Tensor]:
+    suv, ct = random_volumes(job, 2, device)
+    return Detector(job.detector).ready(device), job.intensity.suv_ceiling * suv, job.intensity.hu_limit * ct
+
+
+@torch.no_grad()
+def scan(job: PetJob, device: Device) -> Work:
+    detector, suv, ct = _detector_and_scan(job, device)
+    with device.autocast():
+        below = float(chances(detector.performer, *detector.tokenise(suv, ct)).quantile(MARKED_SHARE))
+    sampling = job.sampling.model_copy(update={"mark_below": below})
+    brief = sampling.model_copy(update={"sequences": min(2, sampling.sequences)})
+    # The first whole run compiles what is left, and the median leaves it out.
+    return Work(lambda: detector.score(suv, ct, sampling, device), lambda: detector.score(suv, ct, brief, device))
+
+
+def tokenise(job: PetJob, device: Device) -> Work:
+    detector, suv, ct = _detector_and_scan(job, device)
+    return Work.of(torch.no_grad()(device.autocast()(lambda: detector.tokenise(suv, ct))))
+
+
+def _training(job: JobSettings, task: Task, training: Training, batch: Batch, device: Device) -> Work:
+    engine, steps = build_engine(job.engine, task, training, device, None), itertools.count()
 
     def run() -> None:
-        take_step(engine, [(batch, [Draw(0, 0)])], next(steps), total_steps=1000)
+        draws = global_batch(job.seed, training.batch_size, training.batch_size, step := next(steps))
+        take_step(engine, [(batch, draws)], step, TOTAL_STEPS)
 
-    return Work(run, run)
+    return Work.of(run)
+
+
+def performer_step(job: PetJob, device: Device) -> Work:
+    training = job.performer.training
+    batch = {modality: random_tokens(job, training.batch_size, device).flatten(1) for modality in ("pet", "ct")}
+    return _training(job, PerformerTask(job), training, batch, device)
+
+
+def vqgan3d_step(job: PetJob, device: Device) -> Work:
+    training = job.pet_vqgan.training
+    batch = {"pet": random_volumes(job, training.batch_size, device).half()}
+    return _training(job, pet_vqgan.VqganTask(job, "pet"), training, batch, device)
+
+
+def vqgan2d_step(job: VqganJob, device: Device) -> Work:
+    side, training = job.vqgan.side, job.vqgan.training
+    image, positive = torch.randint(
+        256, (2, training.batch_size, 1, side, side), dtype=torch.uint8, device=device.place
+    )
+    roi = torch.zeros_like(image, dtype=torch.bool)
+    roi[:, :, side // 3 : 2 * side // 3] = True
+    batch = {"image": image, "roi": roi, "positive": positive, "positive_roi": roi}
+    return _training(job, oct_vqgan.VqganTask(job, TOTAL_STEPS), training, batch, device)
+
+
+def _shape(job: PetJob) -> str:
+    return "x".join(map(str, job.field_of_view.shape))
+
+
+def _sequence(job: PetJob) -> str:
+    return f"{math.prod(job.detector.token_grid):,} tokens, {job.performer.network.layers} layers"
 
 
 def describe_score(job: PetJob) -> str:
-    return (
-        f"{job.sampling.sequences}x{job.sampling.decodes} decodes + KDE, {'x'.join(map(str, job.field_of_view.shape))}"
-    )
+    return f"{job.sampling.sequences}x{job.sampling.decodes} decodes + KDE, {_shape(job)}"
+
+
+def describe_scan(job: PetJob) -> str:
+    return f"One scan healed {job.sampling.sequences} times, {_shape(job)}, {_sequence(job)}"
+
+
+def describe_tokenise(job: PetJob) -> str:
+    return f"Tokenise PET and CT, {_shape(job)}"
 
 
 def describe_performer_step(job: PetJob) -> str:
-    tokens = math.prod(job.detector.token_grid)
-    return f"Performer + CT training step, {tokens:,} tokens, {job.performer.network.layers} layers"
+    return f"Performer + CT training step, {_sequence(job)}"
+
+
+def describe_vqgan3d_step(job: PetJob) -> str:
+    kind = "VQ-GAN" if job.pet_vqgan.loss.adversarial else "VQ-VAE"
+    return f"3D {kind} training step, batch {job.pet_vqgan.training.batch_size}, {_shape(job)}"
+
+
+def describe_vqgan2d_step(job: VqganJob) -> str:
+    kind = "VQ-GAN" if job.vqgan.loss.adversarial else "encoder + decoder"
+    return f"2D {kind} training step, {job.vqgan.training.batch_size} triplets of {job.vqgan.side}x{job.vqgan.side}"

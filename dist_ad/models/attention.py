@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_ad.config.networks import PerformerNetwork
-from dist_ad.models.runtime import Fusable
+from dist_ad.models.runtime import Fusable, lowered
 from dist_ad.ops import favor, favor_fused
 
 
@@ -47,7 +47,7 @@ class Attention(Fusable):
 
 class CausalAttention(Attention):
     def forward(self, x: Tensor) -> Tensor:
-        x = self.norm(x)
+        x = lowered(self.norm(x))
         q, k, v = (self._split(layer(x)) for layer in (self.query, self.key, self.value))
         if self.exact:
             return self._merge(F.scaled_dot_product_attention(q, k, v, is_causal=True))
@@ -58,7 +58,7 @@ class CausalAttention(Attention):
 
     def extend(self, x: Tensor, past: Past, last_only: bool, real: Tensor | None) -> Tensor:
         """Add a run of tokens to `past`, and give the result for each of them or for the last."""
-        x = self.norm(x)
+        x = lowered(self.norm(x))
         asking = x[:, -1:] if last_only else x
         q, k, v = self._split(self.query(asking)), self._split(self.key(x)), self._split(self.value(x))
         if isinstance(past, Tensor):
@@ -74,6 +74,7 @@ class CausalAttention(Attention):
 class CrossAttention(Attention):
     def memorise(self, context: Tensor) -> Tensor:
         """All that queries need of `context`. One memory serves any number of sequences."""
+        context = lowered(context)
         k, v = self._split(self.key(context)), self._split(self.value(context))
         return torch.cat([k, v], -1) if self.exact else self._favor().summarise(k, v, self.projection)
 

@@ -20,6 +20,11 @@ M = TypeVar("M", bound=nn.Module)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def lowered(x: Tensor) -> Tensor:
+    """In autocast's type. Autocast would convert it once for each layer that reads it."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
 class Fusable(nn.Module):
     """A layer that has a second form, for `runtime.kernels=fused`."""
 

@@ -33,43 +33,38 @@ def scaled(projection: Tensor, like: Tensor) -> Tensor:
     return (projection * projection.shape[-1] ** -0.25).to(like.dtype)
 
 
-class _StableExp(torch.autograd.Function):
-    """Softmax, with the gradient of exp: a factor shared by a query's features cancels in attention's ratio."""
-
-    @staticmethod
-    def forward(ctx: Any, exponents: Tensor) -> Tensor:
-        features = exponents.softmax(-1, dtype=exponents.dtype)
-        ctx.save_for_backward(features)
-        return features
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return gradient * ctx.saved_tensors[0]
-
-
-def query_features(q: Tensor, projection: Tensor) -> Tensor:
-    return _StableExp.apply(F.linear(q.contiguous(), scaled(projection, q)))
+def query_features(q: Tensor, directions: Tensor) -> Tensor:
+    """A factor shared by a query's features cancels in attention's ratio, so softmax serves as a stable exp."""
+    return F.linear(q.contiguous(), directions).softmax(-1, dtype=q.dtype)
 
 
 def key_offsets(k: Tensor) -> Tensor:
     """With these an exponent is at most |row|^2 / 2 whatever the key, which bf16 and fp32 hold without a stabiliser."""
-    return (k * k).sum(-1, keepdim=True) * (-0.5 * k.shape[-1] ** -0.5)
+    return ((k * k).sum(-1, keepdim=True) * (-0.5 * k.shape[-1] ** -0.5)).to(k.dtype)
 
 
-def key_features(k: Tensor, projection: Tensor) -> Tensor:
-    # The offsets ride in the product as one more column, which spares two passes over the features.
-    # It is flat, because changing a view in place would make autograd copy it.
-    rows = torch.cat([k, key_offsets(k).to(k.dtype)], -1).flatten(0, -2)
-    return F.linear(rows, _with_ones(scaled(projection, k))).exp_().unflatten(0, k.shape[:-1])
+def key_features(k: Tensor, directions: Tensor) -> Tensor:
+    return F.linear(k.contiguous(), directions).add_(key_offsets(k)).exp_()
+
+
+def _of_keys(of_features: Tensor, features: Tensor, k: Tensor, directions: Tensor) -> Tensor:
+    of_rows = of_features.mul_(features) @ _with_ones(directions)
+    return torch.addcmul(of_rows[..., :-1], of_rows[..., -1:], k, value=-(k.shape[-1] ** -0.5))
 
 
 def _with_ones(v: Tensor) -> Tensor:
-    return F.pad(v, (0, 1), value=1.0)
+    return torch.cat([v, v.new_ones(*v.shape[:-1], 1)], -1)
 
 
-def _ratio(weighted: Tensor) -> Tensor:
-    values, total = weighted.split([weighted.shape[-1] - 1, 1], dim=-1)
-    return values * (total + EPSILON).reciprocal().to(values.dtype)
+def _ratio(weighted: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention's result, and one over its denominator."""
+    scale = (weighted[..., -1:] + EPSILON).reciprocal().to(weighted.dtype)
+    return weighted[..., :-1] * scale, scale
+
+
+def _of_weighted(gradient: Tensor, result: Tensor, scale: Tensor) -> Tensor:
+    of_values = gradient * scale
+    return torch.cat([of_values, -(of_values * result).sum(-1, keepdim=True, dtype=result.dtype)], -1)
 
 
 def quadratic(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, *, causal: bool) -> Tensor:
@@ -81,13 +76,44 @@ def quadratic(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, *, causal: bo
     return weights / weights.sum(-1, keepdim=True) @ v
 
 
+# The gradients below are written out, because autograd's would copy and add the wide features several times.
+
+
+class _Summarise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, k: Tensor, v: Tensor, directions: Tensor) -> Tensor:
+        keys, values = key_features(k, directions), _with_ones(v)
+        ctx.save_for_backward(k, keys, values, directions)
+        return values.mT @ keys
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        k, keys, values, directions = ctx.saved_tensors
+        return _of_keys(values @ gradient, keys, k, directions), keys @ gradient[..., :-1, :].mT, None
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, summary: Tensor, directions: Tensor) -> Tensor:
+        queries = query_features(q, directions)
+        result, scale = _ratio(queries @ summary.mT)
+        ctx.save_for_backward(queries, summary, directions, result, scale)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        queries, summary, directions, *ratio = ctx.saved_tensors
+        gradient = _of_weighted(gradient, *ratio)
+        return (gradient @ summary).mul_(queries) @ directions, gradient.mT @ queries, None
+
+
 def summarise(k: Tensor, v: Tensor, projection: Tensor) -> Tensor:
-    return _with_ones(v).mT @ key_features(k, projection)
+    return _Summarise.apply(k, v, scaled(projection, k))
 
 
 def read(q: Tensor, summary: Tensor, projection: Tensor) -> Tensor:
     """Attend to everything in `summary`."""
-    return _ratio(query_features(q, projection) @ summary.to(q.dtype).mT)
+    return _Read.apply(q, summary.to(q.dtype), scaled(projection, q))
 
 
 def sum_of_others(summaries: Tensor, layout: tuple[int, int], later: bool) -> Tensor:
@@ -108,30 +134,30 @@ def sum_of_others(summaries: Tensor, layout: tuple[int, int], later: bool) -> Te
     return sums.view(summaries.shape)
 
 
-class _ChunkedProduct(torch.autograd.Function):
-    """tril(queries @ keys.T) @ values, on (sequences x chunks, chunk, width).
-
-    The gradient is written out because autograd's would transpose, copy and add the wide features several times.
-    """
+class _Causal(torch.autograd.Function):
+    """On (sequences x chunks, chunk, size)."""
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, layout: tuple[int, int]) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, directions: Tensor, layout: tuple[int, int]) -> Tensor:
+        queries, keys, values = query_features(q, directions), key_features(k, directions), _with_ones(v)
         scores = (queries @ keys.mT).tril_()
         earlier = sum_of_others(values.mT @ keys, layout, later=False)
-        ctx.save_for_backward(queries, keys, values, scores, earlier)
+        result, scale = _ratio((scores @ values).baddbmm_(queries, earlier.mT))
+        ctx.save_for_backward(k, queries, keys, values, scores, earlier, directions, result, scale)
         ctx.layout = layout
-        # Not in place: PyTorch 2.11 compiles a function that returns such a result to zero gradients.
-        return torch.baddbmm(scores @ values, queries, earlier.mT)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
-        queries, keys, values, scores, earlier = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:  # type: ignore[override]
+        k, queries, keys, values, scores, earlier, directions, *ratio = ctx.saved_tensors
+        gradient = _of_weighted(gradient, *ratio)
         of_scores = (gradient @ values.mT).tril_()
         of_summaries = sum_of_others(gradient.mT @ queries, ctx.layout, later=True)
         return (
-            (of_scores @ keys).baddbmm_(gradient, earlier),
-            (of_scores.mT @ queries).baddbmm_(values, of_summaries),
-            (scores.mT @ gradient).baddbmm_(keys, of_summaries.mT),
+            (of_scores @ keys).baddbmm_(gradient, earlier).mul_(queries) @ directions,
+            _of_keys((of_scores.mT @ queries).baddbmm_(values, of_summaries), keys, k, directions),
+            (scores.mT @ gradient).baddbmm_(keys, of_summaries.mT)[..., :-1],
+            None,
             None,
         )
 
@@ -148,9 +174,8 @@ def causal(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, chunk: int = CHU
     layout = chunk_layout(length, chunk)
     if padding := layout[0] * layout[1] * chunk - length:
         q, k, v = (F.pad(x, (0, 0, 0, padding)) for x in (q, k, v))
-    parts = query_features(q, projection), key_features(k, projection), _with_ones(v)
-    weighted = _ChunkedProduct.apply(*(x.reshape(-1, chunk, x.shape[-1]) for x in parts), layout)
-    return _ratio(weighted).view(v.shape)[..., :length, :]
+    result = _Causal.apply(*(x.reshape(-1, chunk, x.shape[-1]) for x in (q, k, v)), scaled(projection, q), layout)
+    return result.view(v.shape)[..., :length, :] if padding else result.view(v.shape)
 
 
 def empty_summary(batch: int, heads: int, projection: Tensor) -> Tensor:
@@ -162,8 +187,9 @@ def extend(q: Tensor, k: Tensor, v: Tensor, projection: Tensor, summary: Tensor,
 
     `q` may hold only the last queries of the run. `real` is (length, 1), and false for tokens that only fill it up.
     """
-    queries, keys, values = query_features(q, projection), key_features(k, projection), _with_ones(v)
+    directions = scaled(projection, q)
+    queries, keys, values = query_features(q, directions), key_features(k, directions), _with_ones(v)
     values = values if real is None else values * real
     weighted = (queries @ keys.mT).tril(k.shape[-2] - q.shape[-2]) @ values + queries @ summary.to(v.dtype).mT
     summary += values.mT @ keys
-    return _ratio(weighted)
+    return _ratio(weighted)[0]

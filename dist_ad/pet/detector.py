@@ -17,7 +17,7 @@ from dist_ad.models.folder import Model
 from dist_ad.models.performer import Performer
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
-from dist_ad.pet.heal import heal, mark
+from dist_ad.pet.heal import chances, heal
 from dist_ad.pet.intensity import to_network
 from dist_ad.pet.scan import Scan
 from dist_ad.pet.scoring import reconstruct, score_samples
@@ -70,8 +70,12 @@ class Detector(Model):
                 module.bfloat16()
         return device.prepare(self)
 
-    def _tokenise(self, vqgan: Vqgan3d, modality: str, values: Tensor) -> Tensor:
-        return vqgan.tokenise(to_network(modality, values, self.settings.intensity)[None, None]).flatten(1)
+    def tokenise(self, suv: Tensor, ct: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        def tokens(vqgan: Vqgan3d, modality: str, values: Tensor) -> Tensor:
+            return vqgan.tokenise(to_network(modality, values, self.settings.intensity)[None, None]).flatten(1)
+
+        ct_tokens = tokens(self.ct_vqgan, "ct", ct) if self.ct_vqgan and ct is not None else None
+        return tokens(self.pet_vqgan, "pet", suv), ct_tokens
 
     def _heal(
         self,
@@ -94,34 +98,36 @@ class Detector(Model):
         return torch.cat(healed).unflatten(1, self.performer.grid)
 
     @torch.no_grad()
-    def examine(self, scan: Scan, sampling: Sampling, device: Device, team: World = ALONE) -> Maps:
-        """The ranks of `team` divide the sequences, and all get the result."""
-        settings = self.settings
-        if self.ct_vqgan and scan.ct is None:
-            raise UserError("This model attends to CT, and the study has none. Add it, or use a PET-only model.")
-        seen = view(scan, settings.field_of_view, self.template, device.place)
-        suv = seen.suv
+    def score(
+        self, suv: Tensor, ct: Tensor | None, sampling: Sampling, device: Device, team: World = ALONE
+    ) -> tuple[Tensor, Tensor, float]:
+        """On the model's grid: the map, the healed scan, and the share of tokens that were marked."""
         with device.autocast():
-            tokens, ct = self._tokenise(self.pet_vqgan, "pet", suv), None
-            if self.ct_vqgan and seen.ct is not None:
-                ct = self._tokenise(self.ct_vqgan, "ct", seen.ct)
-            marked = mark(self.performer, tokens, ct, sampling.mark_below)
+            tokens, ct = self.tokenise(suv, ct)
+            marked = chances(self.performer, tokens, ct) < sampling.mark_below
             # The case is known by its tokens, so its result does not depend on its name or on its neighbours.
             case = seed_from(sampling.seed, *tokens[0].tolist())
             seeds = [seed_from(case, sequence) for sequence in range(sampling.sequences)]
             mine = team.spans(len(seeds))[team.rank]
             sequences = self._heal(tokens, ct, marked, seeds, sampling.block, mine, device)
             samples = reconstruct(self.pet_vqgan, sequences, seeds[mine], sampling.decodes)
-        results = score_samples(samples, suv, settings.score, settings.intensity, device, team)
+        results = score_samples(samples, suv, self.settings.score, self.settings.intensity, device, team)
+        return *results, float(marked.float().mean())
 
-        maps, grid = torch.stack(list(results)), seen.grid
+    def examine(self, scan: Scan, sampling: Sampling, device: Device, team: World = ALONE) -> Maps:
+        """The ranks of `team` divide the sequences, and all get the result."""
+        if self.ct_vqgan and scan.ct is None:
+            raise UserError("This model attends to CT, and the study has none. Add it, or use a PET-only model.")
+        seen = view(scan, self.settings.field_of_view, self.template, device.place)
+        *results, marked_share = self.score(seen.suv, seen.ct, sampling, device, team)
+        maps, grid = torch.stack(results), seen.grid
         if self.template:
             maps, grid = self.template.learned_part(maps, grid)
         (score, healed), assessed = to_scan(maps, grid, scan.suv.grid)
         if not np.isfinite(score).all():
             raise UserError("The model gave scores that are not finite. Try runtime.precision=fp32.")
         healed = np.where(assessed, healed, scan.suv.voxels)
-        return Maps(score, healed, assessed, float(marked.float().mean()), seen.warnings)
+        return Maps(score, healed, assessed, marked_share, seen.warnings)
 
 
 def detector_class(kind: str) -> type[Detector]:

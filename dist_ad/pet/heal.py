@@ -7,9 +7,9 @@ from dist_ad.models.performer import Performer
 from dist_ad.models.runtime import PLAIN, Device
 
 
-def mark(performer: Performer, tokens: Tensor, ct: Tensor | None, below: float) -> Tensor:
-    """Which of the (1, length) tokens are less likely than `below`: (length,)."""
-    return performer(tokens, ct).softmax(-1).gather(-1, tokens[..., None])[0, :, 0] < below
+def chances(performer: Performer, tokens: Tensor, ct: Tensor | None) -> Tensor:
+    """The chance of each of the (1, length) tokens, given those before it: (length,)."""
+    return performer(tokens, ct).softmax(-1).gather(-1, tokens[..., None])[0, :, 0]
 
 
 def _draw(logits: Tensor, noise: Tensor) -> Tensor:

@@ -6,14 +6,17 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dist_ad.bench import oct_scoring, peers, run, sharding
+from dist_ad.bench import measure, oct_scoring, peers, run, sharding
 from dist_ad.bench.contests import CONTESTS
 from dist_ad.bench.oct_quality import greedy_coreset
+from dist_ad.bench.workloads import Work
 from dist_ad.config.load import load_job
 from dist_ad.config.networks import VqganNetwork
+from dist_ad.models.vqgan2d import Vqgan2d
 from dist_ad.models.vqgan3d import Vqgan3d
 
 pytest.importorskip("monai")
+pytest.importorskip("taming")
 pytest.importorskip("performer_pytorch")
 
 
@@ -31,23 +34,44 @@ def test_monai_with_our_weights_is_our_network():
     assert_close(ours.decode(tokens), peer.decode_samples(tokens))
 
 
-def test_the_tuned_peer_is_the_fastest_setting_that_ran(monkeypatch):
+SMALL = [
+    *["field_of_view.shape=32,32,32", "pet_vqgan.network.widths=4,4,4", "ct_vqgan.network.widths=4,4,4"],
+    *["performer.network.heads=1", "performer.network.layers=1", "sampling.sequences=3", "runtime.device=cpu"],
+    *["vqgan.network.widths=32,32", "vqgan.side=16", "vqgan.network.dimension=8", "vqgan.network.residual_blocks=1"],
+]
+
+
+@pytest.mark.parametrize("name", ["score", "performer_step", "scan", "vqgan3d_step", "vqgan2d_step"])
+def test_the_tuned_peer_is_the_fastest_setting_that_ran(monkeypatch, name):
     seen = []
 
-    def measure(build, job, runtime):
+    def in_this_process(build, job, runtime, with_floor=False):
         if runtime.compile is True:
             raise RuntimeError("no compiler")
-        seen.append(run._measure(build, job, runtime))
+        seen.append(measure.measure(build, job, runtime, with_floor))
         return seen[-1]
 
-    monkeypatch.setattr(run, "_in_own_process", measure)
-    monkeypatch.setattr(run, "MOST_REPEATS", 1)
-    small = ["field_of_view.shape=32,32,32", "pet_vqgan.network.widths=4,4,4", "performer.network.heads=1"]
-    for name in ("score", "performer_step"):
-        seen.clear()
-        [row] = run.bench([name], [*small, "sampling.sequences=3", "runtime.device=cpu"], None)
-        assert (row["name"], row["device"], row["seconds"]) == (name, "cpu", seen[0][0])
-        assert row["peer_seconds"] == min(seconds for seconds, _ in seen[1:]) < math.inf
+    monkeypatch.setattr(run, "in_own_process", in_this_process)
+    monkeypatch.setattr(measure, "MOST_REPEATS", 1)
+    monkeypatch.setattr(measure, "MATRIX_SIDE", {"cpu": 64})
+    [row] = run.bench([name], SMALL, None)
+    assert (row["name"], row["device"], row["seconds"]) == (name, "cpu", seen[0].seconds)
+    assert row["peer_seconds"] == min(peer.seconds for peer in seen[1:]) < math.inf
+    assert row["floor_seconds"] > 0 and row["peak_gib"] > 0
+    run.print_table([row])
+
+
+def test_taming_has_our_weights_but_for_the_quantiser():
+    job = load_job("oct_vqgan")
+    with torch.device("meta"):
+        ours, peer = Vqgan2d(job.vqgan.network), peers.taming_autoencoder(job)
+    quantiser = 256 * 256 + 2 * (256 * 256 + 256)
+    assert sum(p.numel() for p in ours.parameters()) - quantiser == sum(p.numel() for p in peer.parameters())
+
+
+def test_the_floor_counts_products_that_are_made_in_place():
+    a, b, c = torch.ones(2, 3, 5), torch.ones(2, 5, 7), torch.ones(2, 3, 7)
+    assert measure.count_operations(Work.of(lambda: (a @ b).baddbmm_(a, b) + c)) == 2 * (2 * 2 * 3 * 5 * 7)
 
 
 @pytest.mark.parametrize(("name", "package"), [("shard", "monai"), ("oct_score", "anomalib")])
@@ -55,13 +79,13 @@ def test_both_sides_of_the_other_contests_run(monkeypatch, name, package):
     pytest.importorskip(package)
     monkeypatch.setattr(sharding, "CT", ((32, 32, 16), (16, 16, 50)))
     monkeypatch.setattr(sharding, "PET", ((16, 16, 16), (32, 32, 50)))
-    monkeypatch.setattr(run, "MOST_REPEATS", 1)
+    monkeypatch.setattr(measure, "MOST_REPEATS", 1)
     monkeypatch.setattr(oct_scoring, "SCANS", 1)
     job = load_job(CONTESTS[name].job, ["runtime.device=cpu"])
     _, peer, _ = next(CONTESTS[name].peer(job.runtime, None))
     for build in (CONTESTS[name].ours, peer):
-        seconds, peak_gib = run._measure(build, job, job.runtime)
-        assert 0 < seconds < math.inf and peak_gib > 0
+        found = measure.measure(build, job, job.runtime)
+        assert 0 < found.seconds < math.inf and found.peak_gib > 0
 
 
 def test_the_coreset_is_the_plain_greedy_one():

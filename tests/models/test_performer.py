@@ -1,11 +1,15 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
 from dist_ad.config.networks import PerformerNetwork
+from dist_ad.models import runtime
 from dist_ad.models.performer import Performer
-from dist_ad.pet.heal import heal, heal_naively, mark
+from dist_ad.models.runtime import PLAIN
+from dist_ad.pet.heal import chances, heal, heal_naively
 
 VARIANTS = [{}, {"attention": "exact"}, {"use_ct": False}, {"local_ct": False}]
 
@@ -37,10 +41,11 @@ def test_recurrent_equals_parallel(variant):
 @torch.no_grad()
 def test_cached_healing_gives_the_naive_loops_tokens(variant):
     model, (tokens, ct), noise = build(**variant).double(), torch.randint(7, (2, 1, 150)), torch.rand(4, 150)
-    marked = mark(model, tokens, ct, below=0.1)
+    marked = chances(model, tokens, ct) < 0.1
     marked[[0, 1, 149]], marked[20:100] = True, False
     healed = heal(model, tokens, ct, marked, noise)
     assert torch.equal(healed, heal_naively(model, tokens, ct, marked, noise))
+    assert torch.equal(healed, heal(model, tokens, ct, marked, noise, replace(PLAIN, graphs=True)))
     assert (healed == tokens)[:, ~marked].all() and len(healed.unique(dim=0)) == 4
     assert (heal(model, tokens, ct, torch.zeros_like(marked), noise) == tokens).all()
 
@@ -48,11 +53,11 @@ def test_cached_healing_gives_the_naive_loops_tokens(variant):
 @torch.no_grad()
 def test_marking_and_drawing_follow_the_models_probabilities():
     model, (tokens, ct) = build(), torch.randint(7, (2, 1, 150))
-    chances = model(tokens, ct).softmax(-1)[0]
-    assert torch.equal(mark(model, tokens, ct, 0.1), chances[range(150), tokens[0]] < 0.1)
+    expected = model(tokens, ct).softmax(-1)[0]
+    assert torch.equal(chances(model, tokens, ct), expected[range(150), tokens[0]])
     noise = ((torch.arange(1000) + 0.5) / 1000)[:, None].expand(-1, 150)
     drawn = heal(model, tokens, ct, torch.arange(150) == 3, noise)[:, 3]
-    assert_close(drawn.bincount(minlength=7) / 1000, chances[3], atol=1.1e-3, rtol=0)
+    assert_close(drawn.bincount(minlength=7) / 1000, expected[3], atol=1.1e-3, rtol=0)
 
 
 def test_cross_attention_alone_learns_what_only_the_ct_knows():
@@ -77,3 +82,18 @@ def test_a_layer_compiles_to_one_graph_with_the_same_gradients():
     layer, inputs = build().layers[0], [torch.randn(2, 150, 16, requires_grad=True) for _ in range(2)]
     compiled = torch.compile(layer.forward, backend="aot_eager", fullgraph=True)
     assert_close(*(torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (compiled, layer)))
+
+
+@torch.no_grad()
+def test_compiled_healing_takes_a_few_graphs_whatever_the_runs(monkeypatch):
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(runtime, "_compiled", lambda f: torch.compile(f, backend=backend, dynamic=True, fullgraph=True))
+    model, (tokens, ct), noise = build(layers=3).double(), torch.randint(7, (2, 1, 150)), torch.rand(5, 150)
+    marked = torch.rand(150) < 0.2
+    compiled = heal(model, tokens, ct, marked, noise, replace(PLAIN, compile=True))
+    assert torch.equal(compiled, heal(model, tokens, ct, marked, noise)) and 2 <= len(graphs) <= 6

@@ -1,7 +1,9 @@
 """Run by test_engines.py as one of several ranks: trains each kind of network under every engine."""
 
+import os
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -20,6 +22,8 @@ from dist_ad.train.loop import train
 from tests.support import TINY, TINY_OCT
 
 ENGINES = ("ddp", "zero1", "zero2", "zero3")
+#: The interpreter is slow.
+FUSED_ENGINES = ("ddp", "zero3") if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") else ()
 NETWORKS = ("pet_vqgan", "performer", "vqgan")
 
 
@@ -72,6 +76,10 @@ def main(root):
                 if world.size == 2:
                     lean = "runtime.precision=bf16", "runtime.activation_checkpointing=true"
                     run(own / "lean", network, engine, world, None, *lean)
+                    if network == "performer" and engine in FUSED_ENGINES:
+                        brief = "performer.training.batch_size=2", "performer.network.layers=1"
+                        for kernels in ("torch", "fused"):
+                            run(own / kernels, network, engine, world, None, *brief, f"runtime.kernels={kernels}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from tests.support import REPOSITORY, board, torchrun
-from tests.train.ranks import ENGINES, NETWORKS
+from tests.train.ranks import ENGINES, FUSED_ENGINES, NETWORKS
 
 pytest.importorskip("deepspeed")
 
@@ -78,3 +78,10 @@ def test_bf16_with_activation_checkpointing_works_and_keeps_fp32_state(trained, 
     assert_close(losses(lean)["loss/total"], losses(whole)["loss/total"], atol=0, rtol=0.05)
     assert not torch.equal(losses(lean)["loss/total"], losses(whole)["loss/total"])
     assert {tensor.dtype for tensor in state(lean).values()} <= {torch.float32, torch.int64}
+
+
+@pytest.mark.parametrize("engine", FUSED_ENGINES)
+def test_the_fused_kernels_train_the_same_weights_on_two_ranks(trained, engine):
+    fused, plain = (state(trained / f"performer-{engine}-2" / kernels) for kernels in ("fused", "torch"))
+    assert_close(fused, plain, **TOLERANCE)
+    assert not all(torch.equal(fused[name], plain[name]) for name in plain)

@@ -1,0 +1,61 @@
+"""What only a GPU can run, against the plain path on the same GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from dist_ad.config.networks import VqganNetwork
+from dist_ad.data.order import global_batch
+from dist_ad.models.runtime import Device
+from dist_ad.models.vqgan3d import Vqgan3d
+from dist_ad.pet.heal import heal
+from dist_ad.pet.performer_task import PerformerTask
+from dist_ad.train.loop import build_engine, take_step
+from tests.models.test_performer import build
+from tests.support import tiny_job
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+GPU = Device(torch.device("cuda"))
+every_fast_path = pytest.mark.parametrize(
+    "options",
+    [{}, {"fused": True}, {"graphs": True}, {"fused": True, "graphs": True}],
+    ids=lambda options: "+".join(["compiled", *options]),
+)
+
+
+@every_fast_path
+@torch.no_grad()
+def test_healing(options):
+    (tokens, ct), noise = torch.randint(7, (2, 1, 150)).cuda(), torch.rand(8, 150).cuda()
+    marked, fast = torch.rand(150).cuda() < 0.2, replace(GPU, compile=True, **options)
+    plain, found = (heal(device.prepare(build()), tokens, ct, marked, noise, device) for device in (GPU, fast))
+    # A draw that falls within rounding of a boundary changes the rest of its sequence.
+    assert (plain == found).all(1).sum() >= 7
+
+
+@every_fast_path
+def test_training_with_accumulation_and_new_features(options):
+    job, batches = tiny_job(), torch.randint(16, (8, 2, 2, 2, 96)).cuda()
+
+    def losses(device):
+        torch.manual_seed(0)
+        engine = build_engine("ddp", PerformerTask(job), job.performer.training, device, None)
+        for step, halves in enumerate(batches):
+            draws = global_batch(0, 4, 4, step)
+            parts = [({"pet": pet, "ct": ct}, draws[n::2]) for n, (pet, ct) in enumerate(halves)]
+            yield take_step(engine, parts, step, len(batches))["loss/total"].item()
+
+    assert list(losses(replace(GPU, compile=True, **options))) == pytest.approx(list(losses(GPU)), rel=1e-3)
+
+
+@torch.no_grad()
+def test_fused_convolutions():
+    network, device = Vqgan3d(VqganNetwork(widths=(32, 64))), replace(GPU, bf16=True)
+    network.quantiser.codes.normal_()
+    tokens = torch.randint(256, (1, 5, 3, 7)).cuda()
+    with device.autocast():
+        plain, fused = (replace(device, fused=on).prepare(network).decode(tokens) for on in (False, True))
+    assert_close(fused, plain, atol=0.05 * plain.std().item(), rtol=0.05)
