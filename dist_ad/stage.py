@@ -47,3 +47,8 @@ class StageContext(Generic[S]):
     shared: Path
     #: The stage's own `settings`, as they were at the launch.
     planned: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def tested(self) -> Path:
+        """The list of the scans to test on."""
+        return self.inputs.get("external/test.json") or self.inputs["shard/test.json"]

@@ -13,7 +13,14 @@ from dist_ad.models.runtime import Device
 
 #: A label, and what to time under which runtime.
 Setting = tuple[str, Builder, Runtime]
-PAPER = ("size=paper", "score.kind=kde", "intensity.suv_scale=linear", "field_of_view.spacing_mm=3,3,3")
+PAPER = (
+    "size=paper",
+    "score.kind=kde",
+    "score.atlas_weight=0",
+    "score.outline_mm=0",
+    "intensity.suv_scale=linear",
+    "field_of_view.spacing_mm=3,3,3",
+)
 
 
 @dataclass(frozen=True)

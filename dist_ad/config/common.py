@@ -1,17 +1,27 @@
 """Settings that every job has."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from dist_ad.config.cluster import Resources, Site
+from dist_ad.config.networks import BaselineNetwork
 from dist_ad.config.section import AbsolutePath, Section, absolute
 
 PHANTOMS = "phantoms"
 
 
+Source = Annotated[str, Field(min_length=1), AfterValidator(lambda s: s if s == PHANTOMS else absolute(s))]
+
+
+def origin_of(source: str) -> str:
+    return "synthetic phantoms" if source == PHANTOMS else source
+
+
 class Data(Section):
-    source: Annotated[str, Field(min_length=1), AfterValidator(lambda s: s if s == PHANTOMS else absolute(s))]
+    source: Source
+    #: Another site's scans, all of which take the place of the test split.
+    external: Source | None = None
     #: Shares of the patients, where the source has no split folders.
     val_share: float = Field(0.13, gt=0, lt=0.5)
     test_share: float = Field(0.12, ge=0, lt=0.5)
@@ -20,7 +30,7 @@ class Data(Section):
 
     @property
     def origin(self) -> str:
-        return "synthetic phantoms" if self.source == PHANTOMS else self.source
+        return origin_of(self.source)
 
 
 class Lpips(Section):
@@ -63,6 +73,15 @@ class Training(Section):
         return self.steps or -(-self.epochs * samples // self.batch_size)
 
 
+class Baseline(Section):
+    network: BaselineNetwork = BaselineNetwork()
+    #: The scale of the VAE's Laplace likelihood. A larger one gives the prior more weight.
+    vae_scale: PositiveFloat = 1
+    #: f-AnoGAN trains its GAN for this share of the steps, and then its encoder.
+    gan_share: float = Field(0.6, gt=0, lt=1)
+    training: Training
+
+
 class Checkpoints(Section):
     every_minutes: PositiveFloat = 5
     every_steps: PositiveInt | None = None
@@ -81,6 +100,7 @@ class StageResources(Section):
     all: Resources = Resources(cpus_per_rank=8, memory_gb_per_rank=32, minutes=720)
     phantoms: Resources = Resources()
     shard: Resources = Resources()
+    external: Resources = Resources()
     resample: Resources = Resources()
     calibrate: Resources = Resources()
     detect: Resources = Resources()
@@ -108,6 +128,12 @@ class JobSettings(Section):
     checkpoints: Checkpoints = Checkpoints()
     logging: Logging = Logging()
     resources: StageResources = StageResources()
+
+    @model_validator(mode="after")
+    def _engine_suits(self) -> Self:
+        if (str(self.method), self.engine) == ("f_anogan", "zero3"):
+            raise ValueError("f_anogan differentiates twice, which engine=zero3 cannot. Use zero2")
+        return self
 
     @property
     def detector(self) -> Section:

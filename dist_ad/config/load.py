@@ -11,17 +11,21 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from dist_ad.config import sweep
+from dist_ad.config import oct, pet, sweep
 from dist_ad.config.common import JobSettings, Runtime
-from dist_ad.config.oct import FeaturesJob, VqganJob
-from dist_ad.config.pet import PetJob
 from dist_ad.errors import UserError
 
 M = TypeVar("M", bound=BaseModel)
 Flat = dict[str, Any]
 
 #: Each has its presets in the folder of its name under `configs`.
-JOBS: dict[str, type[JobSettings]] = {"pet_performer": PetJob, "oct_vqgan": VqganJob, "oct_features": FeaturesJob}
+JOBS: dict[str, type[JobSettings]] = {
+    "pet_performer": pet.PetJob,
+    "pet_baseline": pet.BaselineJob,
+    "oct_vqgan": oct.VqganJob,
+    "oct_features": oct.FeaturesJob,
+    "oct_baseline": oct.BaselineJob,
+}
 MAX_FILE_BYTES = 1 << 20
 PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -174,19 +178,45 @@ def _with_presets(schema: type[JobSettings], chosen: Flat) -> JobSettings:
     return build(schema, presets | _site_profile(schema, str(chosen.get("cluster", "auto"))) | chosen)
 
 
+def _schema(job: Any, origin: str) -> type[JobSettings]:
+    if str(job) not in JOBS:
+        raise UserError(f"{origin} must name its job: add 'job: pet_performer', or {' or '.join(list(JOBS)[1:])}.")
+    return JOBS[job]
+
+
+def _named_variants(written: Flat, overrides: Sequence[str], origin: str) -> dict[str, Flat]:
+    """Each one's own keys, with its job. `variants=a,b` keeps some."""
+    named = sweep.named(written.pop(sweep.VARIANTS, None), origin)
+    for key, _, text in (override.partition("=") for override in overrides):
+        if key == sweep.VARIANTS:
+            if not (wanted := _list(text)) or not set(map(str, wanted)) <= named.keys() - {""}:
+                raise UserError(f"variants={text}: the variants of {origin} are: {', '.join(named) or 'none'}.")
+            named = {name: own for name, own in named.items() if name in wanted}
+    return {name: {"job": written.get("job")} | flatten(own) for name, own in named.items()}
+
+
 def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
-    """The settings of each variant of a sweep, by label. A plain job has one, labelled ""."""
+    """The settings of each variant of a study, by label. A plain job has one, labelled ""."""
     written = read_yaml(path := find_job(job))
-    if (schema := JOBS.get(str(written.get("job")))) is None:
-        raise UserError(f"{path} must name its job: add 'job: pet_performer', or {' or '.join(list(JOBS)[1:])}.")
-    _check_keys(schema, written, str(path))
-    given = parse_overrides(schema, overrides)
-    if given.get("job", written["job"]) != written["job"]:
-        raise UserError(f"job: {path} is a {written['job']} job. To run another, give its file.")
-    # One value on the command line takes a key out of the file's sweep.
-    chosen = {key: value for key, value in written.items() if key.removeprefix(sweep.PREFIX) not in given} | given
-    axes = {key.removeprefix(sweep.PREFIX): chosen.pop(key) for key in list(chosen) if key.startswith(sweep.PREFIX)}
-    return {label: _with_presets(schema, chosen | values) for label, values in sweep.variants(axes).items()}
+    every = sweep.named(written.get(sweep.VARIANTS), str(path)).values()
+    schemas = {_schema(own.get("job", written.get("job")), str(path)) for own in every}
+    named, keys = _named_variants(written, overrides, str(path)), {key for s in schemas for key, _ in _leaves(s)}
+    found = {}
+    for name, own in named.items():
+        schema = JOBS[own["job"]]
+        # In a study of several jobs, a key reaches those that have it.
+        others = {prefix + key for key in keys - dict(_leaves(schema)).keys() for prefix in ("", sweep.PREFIX)}
+        base = _check_keys(schema, {key: value for key, value in written.items() if key not in others}, str(path))
+        given = parse_overrides(schema, [o for o in overrides if o.partition("=")[0] not in {*others, sweep.VARIANTS}])
+        if given.get("job", written.get("job")) != written.get("job"):
+            raise UserError(f"job: {path} is a {written.get('job')} job. To run another, give its file.")
+        # One value on the command line takes a key out of the file's sweep.
+        chosen = {key: value for key, value in base.items() if key.removeprefix(sweep.PREFIX) not in given} | given
+        axes = {key.removeprefix(sweep.PREFIX): chosen.pop(key) for key in list(chosen) if key.startswith(sweep.PREFIX)}
+        chosen |= _check_keys(schema, own, f"{path}, variant '{name}'")
+        for label, values in sweep.variants(axes, len(named)).items():
+            found[",".join(filter(None, [name, label]))] = _with_presets(schema, chosen | values)
+    return found
 
 
 def load_job(job: str, overrides: Sequence[str] = ()) -> Any:

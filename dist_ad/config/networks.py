@@ -47,6 +47,20 @@ class DiscriminatorNetwork(Section):
     layers: PositiveInt = 3
 
 
+class BaselineNetwork(Section):
+    #: One for each halving of the resolution.
+    widths: tuple[PositiveInt, ...] = Field((32, 64, 128, 128, 256), min_length=1, max_length=7)
+    #: Values at each place of the coarsest grid, and in the vector that a dense model makes of them all.
+    bottleneck_width: PositiveInt = 16
+    latent_size: PositiveInt = 512
+    vit: Literal["vit_base_patch16_224", "vit_small_patch16_224", "vit_tiny_patch16_224"] = "vit_base_patch16_224"
+    convnext: Literal["convnext_base", "convnext_tiny", "convnext_atto"] = "convnext_base"
+
+    @property
+    def stride(self) -> int:
+        return 2 ** len(self.widths)
+
+
 class PerformerNetwork(Section):
     layers: PositiveInt = 16
     heads: PositiveInt = 8

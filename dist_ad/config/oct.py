@@ -1,14 +1,15 @@
-"""Settings of the two OCT jobs. The defaults are `size=paper`; configs/oct_* hold the other presets."""
+"""Settings of the OCT jobs. The defaults are `size=paper`; configs/oct_* hold the other presets."""
 
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from dist_ad.config.cluster import Resources
-from dist_ad.config.common import Data, JobSettings, Lpips, Runtime, StageResources, Training
-from dist_ad.config.networks import DiscriminatorNetwork, Vqgan2dNetwork
+from dist_ad.config.common import Baseline, Data, JobSettings, Lpips, Runtime, StageResources, Training
+from dist_ad.config.networks import BaselineNetwork, DiscriminatorNetwork, Vqgan2dNetwork
 from dist_ad.config.section import AbsolutePath, Section, Share
 
+BaselineName = Literal["vit", "convnext", "vae", "f_anogan"]
 BackboneName = Literal["resnet18.tv_in1k", "resnet50.tv_in1k", "wide_resnet50_2.racm_in1k"]
 
 
@@ -98,7 +99,8 @@ class Vqgan(Section):
 class Score(Section):
     #: l1 is the mean error over the image; peak is the highest mean error in a patch of the retina.
     kind: Literal["l1", "peak"] = "peak"
-    #: The map is (1 - this) x the absolute error + this x (1 - SSIM).
+    error: Literal["absolute", "squared"] = "absolute"
+    #: The map is (1 - this) x the error + this x (1 - SSIM).
     ssim_share: Share = 0.4
 
 
@@ -110,13 +112,20 @@ class VqganSettings(Section):
 
 class VqganResources(StageResources):
     vqgan: Resources = Resources()
+    embed: Resources = Resources()
 
 
 class VqganJob(OctJob):
     lpips: WindowLpips = WindowLpips()
     vqgan: Vqgan = Vqgan()
     score: Score = Score()
+    #: Also lay out the test scans' latents by t-SNE.
+    embed: bool = False
     resources: VqganResources = VqganResources()
+
+    @property
+    def side(self) -> int:
+        return self.vqgan.side
 
     @property
     def detector(self) -> VqganSettings:
@@ -134,6 +143,32 @@ class VqganJob(OctJob):
         if vqgan.side < least:
             raise ValueError(f"the losses need a vqgan.side of at least {least}")
         return self
+
+
+class BaselineSettings(Section):
+    side: PositiveInt
+    method: BaselineName
+    baseline: BaselineNetwork
+    score: Score
+
+
+class BaselineResources(StageResources):
+    baseline: Resources = Resources()
+
+
+class BaselineJob(OctJob):
+    method: BaselineName = "vae"  # type: ignore[assignment]
+    #: Scans are resized to this square.
+    side: int = Field(256, ge=32, le=2048, multiple_of=32)
+    baseline: Baseline = Baseline(
+        training=Training(epochs=28, batch_size=16, learning_rate=1e-4, schedule="cosine", warmup_steps=50)
+    )
+    score: Score = Score(kind="l1")
+    resources: BaselineResources = BaselineResources()
+
+    @property
+    def detector(self) -> BaselineSettings:
+        return BaselineSettings(side=self.side, method=self.method, baseline=self.baseline.network, score=self.score)
 
 
 class Backbone(Section):

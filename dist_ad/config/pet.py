@@ -6,13 +6,14 @@ from typing import Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from dist_ad.config.cluster import Resources
-from dist_ad.config.common import Data, JobSettings, Lpips, Runtime, StageResources, Training
-from dist_ad.config.networks import DiscriminatorNetwork, PerformerNetwork, VqganNetwork
+from dist_ad.config.common import Baseline, Data, JobSettings, Lpips, Runtime, StageResources, Training
+from dist_ad.config.networks import BaselineNetwork, DiscriminatorNetwork, PerformerNetwork, VqganNetwork
 from dist_ad.config.section import Section, Share
 
 MAX_FIELD_OF_VIEW_VOXELS = 512**3
 
 Shape = tuple[PositiveInt, PositiveInt, PositiveInt]
+BaselineName = Literal["dense_ae", "spatial_ae", "vae", "ssim_ae", "f_anogan", "z_score"]
 Kernel = Literal["exponential", "gaussian", "tophat", "epanechnikov", "linear", "cosine"]
 
 
@@ -122,6 +123,18 @@ class Score(Section):
     kernel: Kernel = "exponential"
     #: Added to the KDE's bandwidth, as a share of intensity.suv_ceiling.
     epsilon: PositiveFloat = 0.05
+    #: The map is the score to the power 1 - this, times the excess over the atlas to the power of this.
+    atlas_weight: Share = 0.5
+    #: Within this distance of a peak, the map fades where uptake is under growing.share_of_peak of the peak's.
+    outline_mm: float = Field(18, ge=0, le=100)
+
+
+class Suspects(Section):
+    """Training scans may hold lesions. Tokens that look like one are left out of the Performer's loss."""
+
+    enabled: bool = True
+    #: In units of the atlas's spread.
+    above: PositiveFloat = 4
 
 
 class Growing(Section):
@@ -139,15 +152,45 @@ class Calibration(Section):
     specificity: float = Field(0.8, gt=0, le=1)
 
 
-class DetectorSettings(Section):
+def absent_from_pet(format_version: int) -> dict[str, object]:
+    """The settings that switch off what a model or a run of an earlier format does not have."""
+    added: dict[int, dict[str, object]] = {
+        2: {"field_of_view.registration": "none"},
+        3: {"score.atlas_weight": 0, "score.outline_mm": 0},
+    }
+    return {key: value for version, keys in added.items() if version > format_version for key, value in keys.items()}
+
+
+class ModelSettings(Section):
     field_of_view: FieldOfView
     intensity: Intensity
+    growing: Growing
+
+    @property
+    def use_ct(self) -> bool:
+        raise NotImplementedError
+
+
+class BaselineSettings(ModelSettings):
+    method: BaselineName
+    baseline: BaselineNetwork
+    with_ct: bool
+
+    @property
+    def use_ct(self) -> bool:
+        return self.with_ct
+
+
+class DetectorSettings(ModelSettings):
     pet_vqgan: VqganNetwork
     ct_vqgan: VqganNetwork | None
     performer: PerformerNetwork
     sampling: Sampling
     score: Score
-    growing: Growing
+
+    @property
+    def use_ct(self) -> bool:
+        return self.performer.use_ct
 
     @property
     def token_grid(self) -> tuple[int, ...]:
@@ -157,7 +200,7 @@ class DetectorSettings(Section):
 class DetectOptions(Section):
     """What `dist-ad detect` lets a user change."""
 
-    sampling: Sampling
+    sampling: Sampling = Sampling()
     threshold: PositiveFloat
     #: Scans that state another are refused. null accepts any.
     tracer: str | None = None
@@ -166,27 +209,76 @@ class DetectOptions(Section):
 
 class PetResources(StageResources):
     template: Resources = Resources()
+    atlas: Resources = Resources()
+    suspects: Resources = Resources()
     pet_vqgan: Resources = Resources()
     ct_vqgan: Resources = Resources()
     tokenise: Resources = Resources()
     performer: Resources = Resources()
+    baseline: Resources = Resources()
     sample: Resources = Resources()
 
 
-class PetJob(JobSettings):
+class PetJobSettings(JobSettings):
     data: PetData
     field_of_view: FieldOfView = FieldOfView()
     intensity: Intensity = Intensity()
     augmentation: Augmentation = Augmentation()
+    growing: Growing = Growing()
+    calibration: Calibration = Calibration()
+    resources: PetResources = PetResources()
+
+    @property
+    def detector(self) -> ModelSettings:
+        raise NotImplementedError
+
+    @property
+    def use_ct(self) -> bool:
+        return self.detector.use_ct
+
+    @property
+    def modalities(self) -> list[str]:
+        return ["pet", *["ct"] * self.use_ct]
+
+
+class PetBaseline(Baseline):
+    #: CT is a second channel, which is reconstructed too.
+    use_ct: bool = False
+
+
+class BaselineJob(PetJobSettings):
+    method: BaselineName = "dense_ae"  # type: ignore[assignment]
+    baseline: PetBaseline = PetBaseline(
+        training=Training(epochs=1000, batch_size=3, learning_rate=1e-4, schedule="cosine", warmup_steps=50)
+    )
+    growing: Growing = Growing(basis="none")
+
+    @property
+    def detector(self) -> BaselineSettings:
+        return BaselineSettings(
+            field_of_view=self.field_of_view,
+            intensity=self.intensity,
+            growing=self.growing,
+            method=self.method,
+            baseline=self.baseline.network,
+            with_ct=self.baseline.use_ct,
+        )
+
+    @model_validator(mode="after")
+    def _ssim_fits(self) -> Self:
+        if self.method == "ssim_ae" and min(self.field_of_view.shape) < 7:
+            raise ValueError("SSIM needs 7 voxels on each side of field_of_view.shape")
+        return self
+
+
+class PetJob(PetJobSettings):
     lpips: SliceLpips = SliceLpips()
     pet_vqgan: Vqgan = Vqgan()
     ct_vqgan: Vqgan = Vqgan()
     performer: Performer = Performer()
     sampling: Sampling = Sampling()
     score: Score = Score()
-    growing: Growing = Growing()
-    calibration: Calibration = Calibration()
-    resources: PetResources = PetResources()
+    suspects: Suspects = Suspects()
 
     @property
     def vqgans(self) -> dict[str, Vqgan]:

@@ -88,6 +88,19 @@ class Store(Protocol):
     def content_digest(self, name: str, /) -> str: ...
 
 
+def _write_listing(path: Path, split: str, cases: Sequence[Case], scans: Store) -> None:
+    listed = {case.name: {"content": scans.content_digest(case.name)} for case in cases}
+    if path.stem == "test":
+        # Results name their input files, so they are out of date when those move.
+        listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
+    write_json(path, {"split": split, "cases": listed})
+
+
+def _link_store(folder: Path, scans: Store) -> None:
+    with replacing(folder / "store") as link:
+        link.symlink_to(os.path.relpath(scans.root, folder) if scans.root.parent == folder.parent else scans.root)
+
+
 def write_listings(folder: Path, every: Sequence[Case], splits: dict[str, list[Case]], scans: Store) -> None:
     """List and report each split's cases, and link the store. The validation scans stand for an empty test split."""
     for split, members in splits.items():
@@ -98,14 +111,18 @@ def write_listings(folder: Path, every: Sequence[Case], splits: dict[str, list[C
     unused = ({"case": case.name, "split": case.split, "label": case.label} for case in every if case.name not in used)
     write_csv(folder / "dropped.csv", ("case", "split", "label"), unused)
     for split, members in splits.items():
-        shown = split if members else "val"
-        listed = {case.name: {"content": scans.content_digest(case.name)} for case in splits[shown]}
-        if split == "test":
-            # Results name their input files, so they are out of date when those move.
-            listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
-        write_json(folder / f"{split}.json", {"split": shown, "cases": listed})
-    with replacing(folder / "store") as link:
-        link.symlink_to(os.path.relpath(scans.root, folder) if scans.root.parent == folder.parent else scans.root)
+        _write_listing(folder / f"{split}.json", split if members else "val", members or splits["val"], scans)
+    _link_store(folder, scans)
+
+
+def write_external_listing(folder: Path, cases: Sequence[Case], scans: Store, seen: Sequence[Case]) -> None:
+    """`seen` went into training or calibration. Two sites' patients may share a number, so only images count."""
+    images = {case.image_digest for case in seen}
+    if repeated := [case.name for case in cases if case.image_digest in images]:
+        raise UserError(f"data.external holds {len(repeated)} training or validation scan(s), such as {repeated[0]}.")
+    log.info(f"external: {len(cases)} scan(s) of {len({case.patient for case in cases})} patient(s)")
+    _write_listing(folder / "test.json", "external", cases, scans)
+    _link_store(folder, scans)
 
 
 def read_listing(listing: Path, scans: Store) -> list[str]:

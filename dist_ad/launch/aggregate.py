@@ -34,6 +34,8 @@ def _open(folder: Path) -> RunFolder:
 def _from_checkpoints(run: RunFolder, detector: nn.Module, count: int) -> dict[str, nn.Module]:
     """The trained networks, by stage. Only the last is averaged: it has learned the exact outputs of the others."""
     networks = {name: getattr(detector, name) for name, stage in run.stages.items() if stage.batch_size}
+    if not networks:
+        raise UserError(f"This job trains no network, so it has no checkpoints. Its model is {run.root / 'model'}.")
     for name, network in networks.items():
         if run.folder(run.stages[name]) is None:
             raise UserError(f"{name} has not started, so there is no model yet. See 'dist-ad status'.")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from dist_ad.config.common import JobSettings
 from dist_ad.config.load import load_variants, modality_of
 from dist_ad.errors import UserError
 from dist_ad.launch import queue, sbatch, slurm
@@ -15,11 +16,16 @@ from dist_ad.launch.local import run_locally
 from dist_ad.launch.plan import Plan
 from dist_ad.launch.records import Records
 from dist_ad.launch.status import status, table
+from dist_ad.stage import Stage
 
 log = logging.getLogger(__name__)
 
 #: Waiting asks the scheduler this often at first, and ever less often.
 POLL_SECONDS = (1, 30)
+
+
+def _stages(job: JobSettings) -> list[Stage]:
+    return pkgutil.resolve_name(f"dist_ad.{modality_of(job.job)}.job:stages")(job)
 
 
 def _check(plan: Plan, on_slurm: bool) -> None:
@@ -35,7 +41,7 @@ def _check(plan: Plan, on_slurm: bool) -> None:
             # Locally the first stage starts at once, and checks its own input.
             if stage.check and (on_slurm or stage.needs):
                 stage.check()
-        stage, resources = units[0].stage, sbatch.resources(settings, units[0].stage)
+        stage, resources = units[0].stage, sbatch.resources(units[0].runs[0].settings, units[0].stage)
         ranks = resources["nodes"] * resources["ranks_per_node"] if on_slurm else settings.ranks_per_node
         if stage.batch_size and ranks > stage.batch_size:
             log.warning(
@@ -72,8 +78,7 @@ def launch(job: str, overrides: Sequence[str], dry_run: bool = False, wait: bool
     """Returns the exit status."""
     variants = load_variants(job, overrides)
     settings = next(iter(variants.values()))
-    stages = pkgutil.resolve_name(f"dist_ad.{modality_of(settings.job)}.job:stages")
-    plan = Plan(Path(settings.run_dir), {label: (variant, stages(variant)) for label, variant in variants.items()})
+    plan = Plan(Path(settings.run_dir), {label: (variant, _stages(variant)) for label, variant in variants.items()})
     on_slurm = queue.is_set_up() if settings.cluster == "auto" else settings.cluster != "local"
     if dry_run:
         _print_plan(plan, on_slurm)

@@ -5,20 +5,21 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import yaml
 from pydantic import ValidationError
 
 from dist_ad.config.common import JobSettings
 from dist_ad.config.load import JOBS, PACKAGE, bundled
+from dist_ad.config.pet import absent_from_pet
 from dist_ad.errors import UserError
 from dist_ad.files import digest, digest_path, read_json, replacing, write_json, write_text
 from dist_ad.launch.run_folder import RunFolder
 from dist_ad.stage import Stage
 
 PLAN = "plan.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def run_folder(root: Path) -> Path:
@@ -44,6 +45,14 @@ class Unit:
         """Make the top of each variant's folder show this unit's results, or none while it has none."""
         for run in self.runs:
             run.publish(self.stage) if self.is_done else run.withdraw(self.stage)
+
+
+def _thawed(settings: dict[str, Any], format_version: int) -> JobSettings:
+    """The checkpoints of an earlier format's run still make a model."""
+    for key, value in absent_from_pet(format_version).items() if settings["job"] == "pet_performer" else ():
+        section, name = key.split(".")
+        settings[section][name] = value
+    return JOBS[settings["job"]].model_validate(settings)
 
 
 class Plan:
@@ -114,12 +123,9 @@ class Plan:
     def thaw(cls, root: Path) -> Self:
         try:
             frozen = read_json(run_folder(root) / PLAN)
-            # Runs of format 1 have no template, and their checkpoints still make a model.
-            for variant in frozen["variants"].values() if "format_version" not in frozen else ():
-                variant["settings"]["field_of_view"]["registration"] = "none"
             variants = {
                 label: (
-                    JOBS[variant["settings"]["job"]].model_validate(variant["settings"]),
+                    _thawed(variant["settings"], frozen.get("format_version", 1)),
                     [Stage(**stage) for stage in variant["stages"]],
                 )
                 for label, variant in frozen["variants"].items()

@@ -1,4 +1,4 @@
-"""The two trained OCT models. Each turns a B-scan into a score and a map."""
+"""The trained OCT models. Each turns a B-scan into a score and a map."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from scipy import ndimage
 from skimage.metrics import structural_similarity
 from torch import Tensor
 
-from dist_ad.config.oct import FeaturesSettings, VqganSettings
+from dist_ad.config.oct import BaselineSettings, FeaturesSettings, VqganSettings
+from dist_ad.models.baselines import build_baseline
 from dist_ad.models.folder import Model
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan2d import Vqgan2d
@@ -49,19 +50,15 @@ class Detector(Model, ABC):
     def conclude(self, scan: BScan, view: Any, output: Any) -> Finding: ...
 
 
-class VqganDetector(Detector):
-    KIND, SETTINGS = "oct_vqgan", VqganSettings
-    settings: VqganSettings
-
-    def __init__(self, settings: VqganSettings) -> None:
-        super().__init__(settings)
-        self.vqgan = Vqgan2d(settings.vqgan)
+class Reconstructing(Detector):
+    """Compares a scan with what its one network makes of it."""
 
     def view(self, scan: BScan) -> Arrays:
         return square_view(scan, self.settings.side)
 
     def infer(self, views: Sequence[Arrays], device: Device) -> list[np.ndarray]:
-        return list(self.vqgan(_stack([view["image"] for view in views], device) / 255).clamp(0, 1)[:, 0].cpu().numpy())
+        [network] = self.children()
+        return list(network(_stack([view["image"] for view in views], device) / 255).clamp(0, 1)[:, 0].cpu().numpy())
 
     def conclude(self, scan: BScan, view: Arrays, output: np.ndarray) -> Finding:
         image, score = view["image"].astype(np.float32) / 255, self.settings.score
@@ -69,7 +66,9 @@ class VqganDetector(Detector):
         _, similarity = structural_similarity(
             image, output, data_range=1, gaussian_weights=True, use_sample_covariance=False, full=True
         )
-        values = (1 - score.ssim_share) * error + score.ssim_share * (1 - similarity)
+        values = (1 - score.ssim_share) * error ** (2 if score.error == "squared" else 1) + score.ssim_share * (
+            1 - similarity
+        )
         if score.kind == "peak":
             # Speckle, which no reconstruction matches, averages out of the signed error.
             side = len(image)
@@ -77,6 +76,22 @@ class VqganDetector(Detector):
             contrast = max(float(image[view["roi"]].std()), 0.01) if view["roi"].any() else 1
             error = ndimage.uniform_filter(local, (side // 8, side // 4)).max() / contrast
         return Finding(float(error.mean()), resize(values, scan.pixels.shape).clip(min=0) * ~white_border(scan.pixels))
+
+
+class VqganDetector(Reconstructing):
+    KIND, SETTINGS = "oct_vqgan", VqganSettings
+
+    def __init__(self, settings: VqganSettings) -> None:
+        super().__init__(settings)
+        self.vqgan = Vqgan2d(settings.vqgan)
+
+
+class BaselineDetector(Reconstructing):
+    KIND, SETTINGS = "oct_baseline", BaselineSettings
+
+    def __init__(self, settings: BaselineSettings) -> None:
+        super().__init__(settings)
+        self.baseline = build_baseline(settings.method, settings.baseline, (settings.side, settings.side))
 
 
 class FeatureDetector(Detector):
@@ -116,4 +131,5 @@ class FeatureDetector(Detector):
 
 
 def detector_class(kind: str) -> type[Detector]:
-    return {VqganDetector.KIND: VqganDetector, FeatureDetector.KIND: FeatureDetector}[kind]  # type: ignore[return-value]
+    classes: list[type[Detector]] = [VqganDetector, BaselineDetector, FeatureDetector]
+    return next(own for own in classes if kind == own.KIND)

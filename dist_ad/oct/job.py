@@ -1,11 +1,11 @@
-"""The stage graphs of the two OCT jobs. Building them imports no torch."""
+"""The stage graphs of the OCT jobs. Building them imports no torch."""
 
 from functools import partial
 
-from dist_ad.config.oct import FeaturesJob, OctJob, VqganJob
+from dist_ad.config.oct import BaselineJob, FeaturesJob, OctJob, VqganJob
 from dist_ad.models.description import WEIGHTS
 from dist_ad.stage import Stage
-from dist_ad.train.planning import Planning, reporting
+from dist_ad.train.planning import Planning
 from dist_ad.train.pretrained import backbone_weights, lpips_weights
 
 PREPARING, TRAINING, FINDING = (f"dist_ad.oct.stages.{name}" for name in ("preparing", "training", "finding"))
@@ -42,13 +42,26 @@ def _features(job: FeaturesJob, planning: Planning) -> list[Stage]:
     ]
 
 
-def stages(job: VqganJob | FeaturesJob) -> list[Stage]:
+def _baseline(job: BaselineJob, planning: Planning) -> list[Stage]:
+    settings, batch_size = (
+        planning.settings("seed", "init_from", "method", "baseline"),
+        job.baseline.training.batch_size,
+    )
+    return [Stage("baseline", f"{TRAINING}:baseline", settings, VIEWS, parallel=True, batch_size=batch_size)]
+
+
+def stages(job: VqganJob | FeaturesJob | BaselineJob) -> list[Stage]:
     """In an order that can be run."""
     planning = Planning(job)
-    if isinstance(job, VqganJob):
-        view, networks = {"side": job.vqgan.side}, _vqgan(job, planning)
+    view = {} if isinstance(job, FeaturesJob) else {"side": job.side}
+    if isinstance(job, BaselineJob):
+        networks = _baseline(job, planning)
     else:
-        view, networks = {}, _features(job, planning)
+        networks = _vqgan(job, planning) if isinstance(job, VqganJob) else _features(job, planning)
+    ending = planning.reporting(PREPARING, FINDING)
+    if isinstance(job, VqganJob) and job.embed:
+        needs = next(stage.needs for stage in ending if stage.name == "detect")
+        ending.append(Stage("embed", f"{FINDING}:embed", {}, needs, ("embedding.json",)))
     calibrating = planning.settings("calibration", detector=job.detector.model_dump(mode="json"), about=planning.about)
     listings, weights = ("shard/train.json", "shard/val.json"), [f"{stage.name}/{WEIGHTS}" for stage in networks]
     return [
@@ -56,5 +69,5 @@ def stages(job: VqganJob | FeaturesJob) -> list[Stage]:
         Stage("resample", f"{PREPARING}:resample", view, listings, parallel=True),
         *networks,
         Stage("calibrate", f"{FINDING}:calibrate", calibrating, (*listings, *weights), publishes=("model",)),
-        *reporting(FINDING),
+        *ending,
     ]

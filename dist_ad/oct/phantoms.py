@@ -70,11 +70,13 @@ def _write(path: Path, diseased: bool) -> None:
         Image.fromarray(mask).save(path.with_stem(f"{path.stem}_mask"))
 
 
-def write_phantoms(root: Path, settings: Phantoms) -> None:
+def write_phantoms(root: Path, settings: Phantoms, external: bool = False) -> None:
+    """External ones are as many as the test scans, and differ only in their seeds."""
+    counts = {"external": settings.test} if external else settings.model_dump()
     with replacing(root) as draft:
         work = {}
-        for split in ("train", "val", "test"):
-            for number in range(getattr(settings, split)):
+        for split, count in counts.items():
+            for number in range(count):
                 diseased = split != "train" and number % 2 == 1
                 path = draft / split / ("abnormal" if diseased else "normal") / f"{split}{number:04d}.png"
                 path.parent.mkdir(parents=True, exist_ok=True)

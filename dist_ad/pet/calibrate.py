@@ -9,8 +9,8 @@ from dist_ad.config.pet import Calibration, Growing
 from dist_ad.data.splits import Label
 from dist_ad.errors import UserError
 from dist_ad.evaluation.calibration import LADDER, block_peaks, by_dice, by_robust_tail, by_specificity
-from dist_ad.pet.detector import Maps
 from dist_ad.pet.lesions import dice_by_threshold
+from dist_ad.pet.model import Maps
 from dist_ad.pet.scan import BODY_SUV, Scan
 
 #: About the size of a false alarm. Lesions reach too large a share of larger blocks.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dist_ad.config.pet import PetJob
+from dist_ad.config.pet import PetJobSettings
 from dist_ad.data.splits import Case, assign_splits
 from dist_ad.errors import refuse_or_skip
 from dist_ad.imaging.tracers import tracer_name
@@ -22,19 +22,19 @@ def other_tracer(stated: str | None, expected: str | None, key: str) -> str | No
     return None
 
 
-def usable(job: PetJob, studies: Sequence[Study], failures: dict[str, str]) -> list[Study]:
+def usable(job: PetJobSettings, studies: Sequence[Study], failures: dict[str, str]) -> list[Study]:
     """Raises if any is bad, unless the job may skip those."""
-    causes = {}
+    causes, key = {}, "baseline" if job.job == "pet_baseline" else "performer.network"
     for study in studies:
-        lacks_ct = job.performer.network.use_ct and not study.has_ct
+        lacks_ct = job.use_ct and not study.has_ct
         cause = failures.get(study.name) or study.problem
         if cause or lacks_ct:
-            causes[study.name] = cause or "It has no CT. Add it, or set performer.network.use_ct=false."
+            causes[study.name] = cause or f"It has no CT. Add it, or set {key}.use_ct=false."
     refuse_or_skip(causes, len(studies), job.data.skip_bad_cases)
     return [study for study in studies if study.name not in causes]
 
 
-def check_source(job: PetJob) -> None:
+def check_source(job: PetJobSettings) -> None:
     """All that can be told from names and headers, before a job is queued."""
     studies = usable(job, find_cases(Path(job.data.source)), {})
     cases = [Case(study.name, study.patient, study.split, "unknown", study.stamp) for study in studies]

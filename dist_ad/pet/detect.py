@@ -14,10 +14,12 @@ from dist_ad.distributed.threads import ahead, helpers
 from dist_ad.errors import UserError, raise_for_failed_cases
 from dist_ad.files import array_digest
 from dist_ad.imaging.volume import Volume
+from dist_ad.models.description import read_kind
 from dist_ad.models.runtime import Device
 from dist_ad.pet.cohort import other_tracer
-from dist_ad.pet.detector import Detector, Maps
+from dist_ad.pet.detector import detector_class
 from dist_ad.pet.lesions import measure, segment
+from dist_ad.pet.model import Maps, PetModel
 from dist_ad.pet.overview import overview_png
 from dist_ad.pet.results import Results
 from dist_ad.pet.scan import BODY_SUV, Scan, Study
@@ -30,7 +32,7 @@ T = TypeVar("T")
 
 def examine_studies(
     title: str,
-    detector: Detector,
+    detector: PetModel,
     sampling: Sampling,
     device: Device,
     studies: Sequence[Study],
@@ -107,9 +109,11 @@ def _save(results: Results, threshold: float, growing: Growing, study: Study, sc
     results.write(result, volumes, overview_png(scan, volumes, threshold))
 
 
-def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence[str] = ()) -> Results:
-    detector, description = Detector.load(model)
-    own = flatten({"sampling": description["settings"]["sampling"], "threshold": description["threshold"]})
+def detect(
+    model: Path, studies: Sequence[Study], out: Path, overrides: Sequence[str] = (), run: Path | None = None
+) -> Results:
+    detector, description = detector_class(read_kind(model)).load(model)
+    own = flatten({"sampling": description["settings"].get("sampling", {}), "threshold": description["threshold"]})
     own["tracer"] = description.get("tracer")
     options, ranks = build(DetectOptions, own | parse_overrides(DetectOptions, overrides)), world.current()
     device, growing = Device.choose(options.runtime), detector.settings.growing
@@ -118,11 +122,12 @@ def detect(model: Path, studies: Sequence[Study], out: Path, overrides: Sequence
         Results.prepare(out, recipe | {"growing": growing.model_dump(mode="json"), "model": description}, studies)
     ranks.barrier()
     results, sampling = Results(out), options.sampling
-    log.info(f"detect: {len(studies)} case(s), {sampling.sequences}x{sampling.decodes} reconstructions each ({device})")
+    each = f", {sampling.sequences}x{sampling.decodes} reconstructions each" * ("sampling" in description["settings"])
+    log.info(f"detect: {len(studies)} case(s){each} ({device})")
     try:
         failures = examine_studies(
             "detect",
-            detector.ready(device),
+            detector.ready(device, run),
             sampling,
             device,
             studies,

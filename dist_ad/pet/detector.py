@@ -1,28 +1,26 @@
-"""The trained PET/CT model: three networks that turn a scan into an anomaly map."""
+"""The trained PET/CT model: three networks and an atlas, which turn a scan into an anomaly map."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dist_ad.config.load import flatten
-from dist_ad.config.pet import DetectorSettings, Sampling
+from dist_ad.config.pet import DetectorSettings, Sampling, absent_from_pet
 from dist_ad.distributed.world import ALONE, World
-from dist_ad.errors import UserError
-from dist_ad.files import seed_from
-from dist_ad.models.folder import Model
+from dist_ad.files import digest, seed_from
 from dist_ad.models.performer import Performer
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
+from dist_ad.pet.atlas import Atlas
+from dist_ad.pet.baseline import Baseline
 from dist_ad.pet.heal import chances, heal
+from dist_ad.pet.healed import kept
 from dist_ad.pet.intensity import to_network
-from dist_ad.pet.scan import Scan
-from dist_ad.pet.scoring import reconstruct, score_samples
-from dist_ad.pet.space import to_scan, view
-from dist_ad.pet.template import Template
+from dist_ad.pet.model import PetModel
+from dist_ad.pet.scoring import observed, outline, reconstruct, score_samples
+from dist_ad.train.averaging import weights_digest
 
 
 def build_performer(settings: DetectorSettings) -> Performer:
@@ -30,28 +28,13 @@ def build_performer(settings: DetectorSettings) -> Performer:
     return Performer(settings.performer, settings.token_grid, settings.pet_vqgan.codebook.codes, ct_codes)
 
 
-def build_template(settings: DetectorSettings) -> Template | None:
-    return Template(settings.performer.use_ct) if settings.field_of_view.registration == "affine" else None
-
-
-@dataclass(frozen=True, eq=False)
-class Maps:
-    """On the scan's own grid. Outside `assessed`, the score is 0 and `healed` is the scan itself."""
-
-    score: np.ndarray
-    healed: np.ndarray
-    assessed: np.ndarray
-    marked_share: float
-    warnings: Sequence[str] = ()
-
-
-class Detector(Model):
+class Detector(PetModel):
     KIND, SETTINGS = "pet_performer", DetectorSettings
     settings: DetectorSettings
 
     def __init__(self, settings: DetectorSettings) -> None:
         super().__init__(settings)
-        self.template = build_template(settings)
+        self.atlas = Atlas(settings.field_of_view.shape) if settings.score.atlas_weight else None
         self.pet_vqgan = Vqgan3d(settings.pet_vqgan)
         self.ct_vqgan = Vqgan3d(settings.ct_vqgan) if settings.ct_vqgan else None
         self.performer = build_performer(settings)
@@ -59,16 +42,7 @@ class Detector(Model):
 
     @staticmethod
     def settings_of(description: dict[str, Any]) -> dict[str, Any]:
-        # Format 1 has no template.
-        unregistered = {"field_of_view.registration": "none"} if description["format_version"] == 1 else {}
-        return flatten(description["settings"]) | unregistered
-
-    def ready(self, device: Device) -> Self:
-        """For scoring alone. Autocast would convert these weights in each of healing's thousands of steps."""
-        for module in self.modules() if device.bf16 else ():
-            if isinstance(module, torch.nn.Linear):
-                module.bfloat16()
-        return device.prepare(self)
+        return flatten(description["settings"]) | absent_from_pet(description["format_version"])
 
     def tokenise(self, suv: Tensor, ct: Tensor | None) -> tuple[Tensor, Tensor | None]:
         def tokens(vqgan: Vqgan3d, modality: str, values: Tensor) -> Tensor:
@@ -101,7 +75,7 @@ class Detector(Model):
     def score(
         self, suv: Tensor, ct: Tensor | None, sampling: Sampling, device: Device, team: World = ALONE
     ) -> tuple[Tensor, Tensor, float]:
-        """On the model's grid: the map, the healed scan, and the share of tokens that were marked."""
+        """The ranks of `team` divide the sequences."""
         with device.autocast():
             tokens, ct = self.tokenise(suv, ct)
             marked = chances(self.performer, tokens, ct) < sampling.mark_below
@@ -109,26 +83,27 @@ class Detector(Model):
             case = seed_from(sampling.seed, *tokens[0].tolist())
             seeds = [seed_from(case, sequence) for sequence in range(sampling.sequences)]
             mine = team.spans(len(seeds))[team.rank]
-            sequences = self._heal(tokens, ct, marked, seeds, sampling.block, mine, device)
+            healing = partial(self._heal, tokens, ct, marked, seeds, sampling.block, mine, device)
+            if self.healed_folder and team.size == 1:
+                given = [case, None if ct is None else ct.tolist(), sampling.model_dump(exclude={"decodes"})]
+                file = self.healed_folder / weights_digest(self.performer.state_dict()) / f"{digest(given)}.safetensors"
+                healing = partial(kept, file, healing)
+            sequences = healing().to(tokens.device)
             samples = reconstruct(self.pet_vqgan, sequences, seeds[mine], sampling.decodes)
-        results = score_samples(samples, suv, self.settings.score, self.settings.intensity, device, team)
-        return *results, float(marked.float().mean())
+        scores, healed = score_samples(samples, suv, self.settings.score, self.settings.intensity, device, team)
+        return self._refine(scores, suv, healed), healed, float(marked.float().mean())
 
-    def examine(self, scan: Scan, sampling: Sampling, device: Device, team: World = ALONE) -> Maps:
-        """The ranks of `team` divide the sequences, and all get the result."""
-        if self.ct_vqgan and scan.ct is None:
-            raise UserError("This model attends to CT, and the study has none. Add it, or use a PET-only model.")
-        seen = view(scan, self.settings.field_of_view, self.template, device.place)
-        *results, marked_share = self.score(seen.suv, seen.ct, sampling, device, team)
-        maps, grid = torch.stack(results), seen.grid
-        if self.template:
-            maps, grid = self.template.learned_part(maps, grid)
-        (score, healed), assessed = to_scan(maps, grid, scan.suv.grid)
-        if not np.isfinite(score).all():
-            raise UserError("The model gave scores that are not finite. Try runtime.precision=fp32.")
-        healed = np.where(assessed, healed, scan.suv.voxels)
-        return Maps(score, healed, assessed, marked_share, seen.warnings)
+    def _refine(self, scores: Tensor, suv: Tensor, healed: Tensor) -> Tensor:
+        settings = self.settings
+        uptake, weight = observed(suv, settings.intensity), settings.score.atlas_weight
+        if self.atlas:
+            scores = torch.where(scores > 0, scores ** (1 - weight) * self.atlas(uptake) ** weight, 0)
+        if not settings.score.outline_mm:
+            return scores
+        spacing_mm = self.template.spacing_mm if self.template else settings.field_of_view.known_spacing_mm
+        radii = [round(settings.score.outline_mm / side) for side in spacing_mm]
+        return outline(scores, (uptake - healed).relu(), radii, settings.growing.share_of_peak)
 
 
-def detector_class(kind: str) -> type[Detector]:
-    return {Detector.KIND: Detector}[kind]
+def detector_class(kind: str) -> type[PetModel]:
+    return Baseline if kind == Baseline.KIND else Detector

@@ -30,4 +30,9 @@ class PerformerTask(Task):
         logits = self.network(tokens, batch.get("ct"))
         surprise = F.cross_entropy(logits.flatten(0, 1), tokens.flatten(), reduction="none").view_as(tokens)
         marked = (-surprise.detach()).exp() < self.job.sampling.mark_below
-        return {LOSS: surprise.mean(1), "tokens/marked_share": marked.float().mean(1)}
+        measures = {"tokens/marked_share": marked.float().mean(1)}
+        if "suspect" in batch:
+            # They stay in the input, so the model also learns that normal tissue follows a lesion.
+            surprise = surprise * (1 - batch["suspect"])
+            measures["tokens/suspect_share"] = batch["suspect"].float().mean(1)
+        return {LOSS: surprise.mean(1)} | measures

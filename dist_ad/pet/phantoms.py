@@ -76,13 +76,21 @@ def write_study(folder: Path, scan: Scan) -> None:
                 write_nifti(draft / f"{name}.nii.gz", Volume(voxels, scan.suv.affine))
 
 
-def write_phantoms(root: Path, settings: Phantoms) -> None:
-    """A third of the training scans hold lesions and have no masks. Three in four of the others hold lesions."""
+def write_phantoms(root: Path, settings: Phantoms, external: bool = False) -> None:
+    """A third of the training scans hold lesions and have no masks. Three in four of the others hold lesions.
+
+    External ones are as many as the test scans, in larger voxels.
+    """
+    counts = {"external": settings.test} if external else {split: getattr(settings, split) for split in SPLITS}
+    spacing_mm = settings.spacing_mm * (1.2 if external else 1)
 
     def write(split: str, number: int) -> None:
         training = split == "train"
-        scan = phantom(seed_from(split, number), settings.spacing_mm, number % 3 == 0 if training else number % 4 != 3)
-        write_study(root / split / f"phantom-{split}{number:03d}", Scan(scan.suv, scan.ct) if training else scan)
+        scan = phantom(seed_from(split, number), spacing_mm, number % 3 == 0 if training else number % 4 != 3)
+        write_study(
+            (root if external else root / split) / f"phantom-{split}{number:03d}",
+            Scan(scan.suv, scan.ct) if training else scan,
+        )
 
-    work = {f"{split}{n}": partial(write, split, n) for split in SPLITS for n in range(getattr(settings, split))}
+    work = {f"{split}{n}": partial(write, split, n) for split, count in counts.items() for n in range(count)}
     for_each("phantoms", work)

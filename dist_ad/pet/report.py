@@ -47,6 +47,8 @@ def write_report(path: Path, results: Results, metrics: dict[str, Any]) -> None:
         "Reconstructions": f"{sampling['sequences']} sequences x {sampling['decodes']} decodes",
         "Threshold": f"{recipe['threshold']:.2f}, {origin if recipe['threshold'] == model['threshold'] else 'given'}",
     }
+    if "sampling" not in model["settings"]:
+        del about["Reconstructions"]
     figures = summary(metrics, TITLES)
     if figures:
         scans = f"{metrics['scans_with_lesions']} with lesions, {metrics['scans_without_lesions']} without"

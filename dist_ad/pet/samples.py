@@ -40,11 +40,13 @@ class Volumes:
 
 
 class Sequences:
-    def __init__(self, folder: Path) -> None:
-        self._shards = TarShards(folder)
+    def __init__(self, *folders: Path) -> None:
+        """The folders hold different grids of the same sequences, in the same order."""
+        self._shards = [TarShards(folder) for folder in folders]
 
     def __len__(self) -> int:
-        return len(self._shards)
+        return len(self._shards[0])
 
     def draw(self, draw: Draw) -> Batch:
-        return {name: torch.from_numpy(tokens).long().flatten() for name, tokens in self._shards[draw.index].items()}
+        grids = (item for shards in self._shards for item in shards[draw.index].items())
+        return {name: torch.from_numpy(grid).long().flatten() for name, grid in grids}

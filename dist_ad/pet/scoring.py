@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_ad.config.pet import Intensity, Score
@@ -25,15 +27,34 @@ def reconstruct(vqgan: Vqgan3d, tokens: Tensor, seeds: Sequence[int], decodes: i
     return samples
 
 
+def observed(suv: Tensor, intensity: Intensity) -> Tensor:
+    """Reconstructions stop at the ceiling. Uptake beyond it counts only a little, or every bladder would stand out."""
+    clipped = suv.clamp(max=intensity.suv_ceiling)
+    return clipped + (suv - clipped).log1p()
+
+
+def _nearby_peak(values: Tensor, radii: Sequence[int]) -> Tensor:
+    for axis, radius in enumerate(radii):
+        padded = F.pad(values, [0, 0] * (2 - axis) + [radius, radius])
+        values = reduce(torch.maximum, (padded.narrow(axis, n, values.shape[axis]) for n in range(2 * radius + 1)))
+    return values
+
+
+def outline(scores: Tensor, excess: Tensor, radii: Sequence[int], share_of_peak: float) -> Tensor:
+    """A scanner's blur gives a bright lesion a skirt that outscores the middle of a faint one. This takes the skirt
+    away, and evens out the rest towards the lesion's own peak. The highest score hardly changes."""
+    top = _nearby_peak(scores, radii)
+    share = excess / (_nearby_peak(excess * (2 * scores > top), radii) + 1e-3)
+    return (top * scores).sqrt() * (5 * (share / share_of_peak - 1)).sigmoid()
+
+
 def _score_block(samples: Tensor, suv: Tensor, score: Score, intensity: Intensity) -> tuple[Tensor, Tensor]:
     ceiling = intensity.suv_ceiling
     normal = to_suv(samples, intensity)
     healed = normal.mean(1).median(0).values
     clipped, normal = suv.clamp(max=ceiling), normal.flatten(0, 1)
     if score.kind == "tail":
-        # Reconstructions stop at the ceiling. Uptake beyond it counts only a little, or every bladder would stand out.
-        observed = clipped + (suv - clipped).log1p()
-        values = tail_score(normal, observed, score.tail_base_suv, score.tail_slope)
+        values = tail_score(normal, observed(suv, intensity), score.tail_base_suv, score.tail_slope)
     elif score.kind == "kde":
         values = kde_score(normal / ceiling, clipped / ceiling, score.kernel, score.epsilon)
         # Counted from the least that a score can be, so that 0 means nothing unusual.
@@ -50,14 +71,14 @@ def score_samples(
 
     Each rank of `team` brings its span of the sequences, and scores whole blocks of voxels from all of them.
     """
-    sequences, observed = sum(team.gather(len(samples))), suv.flatten()
+    sequences, voxels = sum(team.gather(len(samples))), suv.flatten()
     width = block_width(sequences * samples.shape[1], samples.device)
-    spans = [slice(span.start * width, span.stop * width) for span in team.spans(-(-len(observed) // width))]
+    spans = [slice(span.start * width, span.stop * width) for span in team.spans(-(-len(voxels) // width))]
     samples, mine = team.transpose(samples, sequences, spans), spans[team.rank]
-    results, score_block = torch.zeros(2, len(observed), device=suv.device), device.fast(_score_block)
+    results, score_block = torch.zeros(2, len(voxels), device=suv.device), device.fast(_score_block)
     for start in range(0, samples.shape[-1], width):
         block = slice(start, start + width)
-        scores, healed = score_block(samples[..., block], observed[mine][block], score, intensity)
+        scores, healed = score_block(samples[..., block], voxels[mine][block], score, intensity)
         results[0, mine][block], results[1, mine][block] = scores, healed
     scores, healed = team.sum(results).view(2, *suv.shape)
     return scores, healed

@@ -20,7 +20,7 @@ from dist_ad.train.pretrained import lpips_weights
 from dist_ad.train.task import LOSS, PICTURE, Batch, Task
 
 
-def _coronal(volume: Tensor) -> Tensor:
+def coronal(volume: Tensor) -> Tensor:
     """The middle slice above the maximum projection, head up and the patient's right on the left."""
     return torch.cat([plane.T.flip(0, 1) for plane in (volume[:, volume.shape[1] // 2], volume.amax(1))])
 
@@ -93,7 +93,7 @@ class VqganTask(Task):
             # It adds its gradient and not its value, so that the total follows the generator's progress.
             total = total + (own - own.detach())
         if not self.training:
-            measures[f"{PICTURE}reconstruction"] = torch.cat([_coronal(targets[0, 0]), _coronal(images[0, 0])], 1)
+            measures[f"{PICTURE}reconstruction"] = torch.cat([coronal(targets[0, 0]), coronal(images[0, 0])], 1)
         return measures | {LOSS: total}
 
     def finish_step(self, step: int, total_steps: int, world: World) -> dict[str, Tensor]:

@@ -12,27 +12,30 @@ from dist_ad.files import digest_path, files_under, stamp
 from dist_ad.models.description import read_description
 from dist_ad.stage import Stage
 
+#: Raised when metrics.json gains figures, so that a launch works them out for a finished run.
+FIGURES = 2
 #: The endings of the settings that decide the shapes of the weights.
 SHAPING = (
     *(".shape", ".widths", ".residual_blocks", ".codes", ".dimension", ".layers", ".heads", ".width", ".head_size"),
-    *(".feed_forward_ratio", ".features", ".use_ct", ".local_ct", "backbone"),
+    *(".feed_forward_ratio", ".features", ".use_ct", ".local_ct", "backbone", "method", "with_ct"),
+    *(".bottleneck_width", ".latent_size", ".vit", ".convnext"),
 )
 
 
-def _source_stamp(job: JobSettings) -> str:
-    source = Path(job.data.source)
+def _source_stamp(job: JobSettings, key: str) -> str:
+    source = Path(getattr(job.data, key))
     if is_manifest(source):
         paths = {path for row in read_manifest(source) for path in row.paths()}
         return stamp([source, *(file for path in paths for file in files_under(path))])
     if not source.is_dir():
         raise UserError(
-            f"data.source: there is no folder {source}. Set data.source= to a folder of scans, a manifest or a store, "
+            f"data.{key}: there is no folder {source}. Set data.{key}= to a folder of scans, a manifest or a store, "
             f"or to '{PHANTOMS}' for synthetic ones."
         )
     if Path(job.run_dir).resolve().is_relative_to(source.resolve()):
-        raise UserError(f"run_dir lies inside data.source ({source}). Choose a folder outside it.")
+        raise UserError(f"run_dir lies inside data.{key} ({source}). Choose a folder outside it.")
     if not (files := files_under(source)):
-        raise UserError(f"data.source: {source} holds no files.")
+        raise UserError(f"data.{key}: {source} holds no files.")
     return stamp(files)
 
 
@@ -73,16 +76,28 @@ class Planning:
         data = self.every["data"]
         splitting = {key: data[key] for key in ("val_share", "test_share", "skip_bad_cases")} | dict(own)
         if self.job.data.source != PHANTOMS:
-            return [Stage("shard", f"{module}:shard", splitting | {"source": _source_stamp(self.job)}, check=check)]
+            return [
+                Stage(
+                    "shard", f"{module}:shard", splitting | {"source": _source_stamp(self.job, "source")}, check=check
+                )
+            ]
         return [
             Stage("phantoms", f"{module}:phantoms", data["phantoms"]),
             Stage("shard", f"{module}:shard", splitting, ("phantoms/scans",)),
         ]
 
-
-def reporting(module: str) -> list[Stage]:
-    return [
-        Stage("detect", f"{module}:detect", {}, ("shard/test.json", "calibrate/model"), ("detections",), parallel=True),
-        Stage("evaluate", f"{module}:evaluate", {}, ("shard/test.json", "detect/detections"), ("metrics.json",)),
-        Stage("report", f"{module}:report", {}, ("detect/detections", "evaluate/metrics.json"), ("report.html",)),
-    ]
+    def reporting(self, preparing: str, finding: str) -> list[Stage]:
+        """The stages after calibration. The first need of `detect` lists the scans to test on."""
+        data, graph, tested = self.every["data"], [], "shard/test.json"
+        if external := data["external"]:
+            source = data["phantoms"] if external == PHANTOMS else _source_stamp(self.job, "external")
+            own = {"source": source, "skip_bad_cases": data["skip_bad_cases"]}
+            graph.append(Stage("external", f"{preparing}:external", own, ("shard/train.json", "shard/val.json")))
+            tested = "external/test.json"
+        results = "detect/detections"
+        return [
+            *graph,
+            Stage("detect", f"{finding}:detect", {}, (tested, "calibrate/model"), ("detections",), parallel=True),
+            Stage("evaluate", f"{finding}:evaluate", {"figures": FIGURES}, (tested, results), ("metrics.json",)),
+            Stage("report", f"{finding}:report", {}, (results, "evaluate/metrics.json"), ("report.html",)),
+        ]

@@ -26,7 +26,9 @@ def old(tmp_path):
 
 
 def test_the_registered_pet_model_gives_its_maps_again(old):
-    pet_detect.detect(old / "pet/model", pet_store.find_cases(old / "pet/store"), old / "new", ["runtime.precision=fp32"])
+    pet_detect.detect(
+        old / "pet/model", pet_store.find_cases(old / "pet/store"), old / "new", ["runtime.precision=fp32"]
+    )
     [found], [expected] = (maps(old / name).values() for name in ("new", "pet/detections"))
     np.testing.assert_allclose(found, expected, atol=1e-3, rtol=1e-3)
 

@@ -6,6 +6,10 @@ performer:
     local_ct: false
 score:
   kind: kde
+  atlas_weight: 0
+  outline_mm: 0
+suspects:
+  enabled: false
 growing:
   basis: suv
   share_of_threshold: 0

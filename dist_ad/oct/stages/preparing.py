@@ -1,4 +1,4 @@
-"""The stages that bring B-scans into the run: phantoms, shard and resample."""
+"""The stages that bring B-scans into the run: phantoms, shard, external and resample."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dist_ad.config.oct import OctJob, VqganJob
-from dist_ad.data.splits import read_listing, write_listings
+from dist_ad.config.common import PHANTOMS
+from dist_ad.config.oct import OctJob
+from dist_ad.data.splits import Case, read_listing, write_external_listing, write_listings
 from dist_ad.data.tar_shards import RECORD, index_path, write_shard
 from dist_ad.distributed import world
 from dist_ad.distributed.threads import for_each
@@ -38,29 +39,42 @@ def phantoms(context: Context) -> None:
     write_phantoms(context.out / "scans", context.settings.data.phantoms)
 
 
-def shard(context: Context) -> None:
-    data = context.settings.data
-    source = context.inputs.get("phantoms/scans") or Path(data.source)
+def _into_store(context: Context, source: Path) -> tuple[list[Case], store.BScanStore]:
     entries, root, failures = store.find_cases(source), source, {}
     if not store.is_store(source):
         root = context.shared / f"b-scans-{digest(str(source))[:8]}"
         failures = store.shard(source, entries, root)
-        log.info(f"shard: scans and their ROIs are shown in {root / PAGE}")
-    refuse_or_skip(failures, len(entries), data.skip_bad_cases)
+        log.info(f"{context.name}: scans and their ROIs are shown in {root / PAGE}")
+    refuse_or_skip(failures, len(entries), context.settings.data.skip_bad_cases)
     scans = store.BScanStore(root)
-    cases = [scans.case(entry.name) for entry in entries if entry.name not in failures]
-    splits = divide(cases, data)
-    write_listings(context.out, cases, splits, scans)
+    return [scans.case(entry.name) for entry in entries if entry.name not in failures], scans
+
+
+def shard(context: Context) -> None:
+    data = context.settings.data
+    cases, scans = _into_store(context, context.inputs.get("phantoms/scans") or Path(data.source))
+    write_listings(context.out, cases, divide(cases, data), scans)
+
+
+def external(context: Context) -> None:
+    data = context.settings.data
+    source = Path(str(data.external))
+    if data.external == PHANTOMS:
+        write_phantoms(source := context.out / "scans", data.phantoms, external=True)
+    listings = [context.inputs[f"shard/{split}.json"] for split in ("train", "val")]
+    own = store.BScanStore(listings[0].parent / "store")
+    seen = [own.case(name) for listing in listings for name in read_listing(listing, own)]
+    write_external_listing(context.out, *_into_store(context, source), seen)
 
 
 def resample(context: Context) -> None:
-    job, ranks = context.settings, world.current()
+    side, ranks = context.planned.get("side"), world.current()
 
     def views(entries: Sequence[Entry]) -> Iterator[tuple[str, dict[str, Any]]]:
         for entry in entries:
             scan = entry.read()
             try:
-                arrays = square_view(scan, job.vqgan.side) if isinstance(job, VqganJob) else flat_view(scan)
+                arrays = square_view(scan, side) if side else flat_view(scan)
                 yield entry.name, arrays | {RECORD: {"patient": entry.patient}}
             except UserError as error:
                 log.warning(f"{entry.name} is left out of training. {error}")

@@ -1,9 +1,10 @@
-"""The stages that make weights: the VQ-GAN, or the backbone, the memory and the outline network."""
+"""The stages that make weights: the VQ-GAN, a baseline, or the backbone, the memory and the outline network."""
 
-from dist_ad.config.oct import FeaturesJob, VqganJob
+from dist_ad.config.oct import BaselineJob, FeaturesJob, VqganJob
 from dist_ad.models.description import WEIGHTS
 from dist_ad.models.folder import load_weights, save_weights
 from dist_ad.models.runtime import Device
+from dist_ad.oct import baseline_task
 from dist_ad.oct.memorise import memorise
 from dist_ad.oct.networks import Backbone, PatchMemory
 from dist_ad.oct.outline_task import OutlineTask
@@ -21,6 +22,12 @@ def vqgan(context: StageContext[VqganJob]) -> None:
     samples, validation = (Pairs(context.inputs[split], job.vqgan.triplets.positive) for split in SPLITS)
     training = job.vqgan.training
     fit(context, lambda: VqganTask(job, training.total_steps(len(samples))), training, samples, validation)
+
+
+def baseline(context: StageContext[BaselineJob]) -> None:
+    job, training = context.settings, context.settings.baseline.training
+    samples, validation = (Views(context.inputs[split]) for split in SPLITS)
+    fit(context, lambda: baseline_task.Task(job, training.total_steps(len(samples))), training, samples, validation)
 
 
 def backbone(context: StageContext[FeaturesJob]) -> None:

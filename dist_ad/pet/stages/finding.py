@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
+from dist_ad.config.pet import Sampling
 from dist_ad.data.splits import Label
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed import stop, world
@@ -16,7 +18,8 @@ from dist_ad.pet import calibrate as calibration
 from dist_ad.pet import detect as detection
 from dist_ad.pet import evaluate as evaluation
 from dist_ad.pet.cohort import model_tracer
-from dist_ad.pet.detector import Detector, Maps
+from dist_ad.pet.detector import detector_class
+from dist_ad.pet.model import Maps
 from dist_ad.pet.report import write_report
 from dist_ad.pet.results import Results
 from dist_ad.pet.scan import Scan, Study
@@ -28,8 +31,8 @@ log = logging.getLogger(__name__)
 MAPS = "anomaly maps"
 
 
-def _studies(context: Context, split: str) -> list[Study]:
-    scans, names = open_split(context.inputs[f"shard/{split}.json"])
+def _studies(listing: Path) -> list[Study]:
+    scans, names = open_split(listing)
     return [scans.study(name) for name in names]
 
 
@@ -45,9 +48,13 @@ def sample(context: Context) -> None:
         arrays = {"score": maps.score, "healed": maps.healed, "assessed": maps.assessed}
         store.write(study.name, arrays, {"marked_share": maps.marked_share})
 
-    detector, studies = Detector.assemble(context).ready(device), _studies(context, "val")
+    detector, studies = (
+        detector_class(job.job).assemble(context).ready(device, context.shared),
+        _studies(context.inputs["shard/val.json"]),
+    )
+    sampling = getattr(job, "sampling", Sampling())
     raise_for_failed_cases(
-        detection.examine_studies("sample", detector, job.sampling, device, studies, lambda s: s.name in store, save)
+        detection.examine_studies("sample", detector, sampling, device, studies, lambda s: s.name in store, save)
     )
     with Board(context.tensorboard, ranks) as board:
         for number, name in enumerate(store.cases()):
@@ -80,16 +87,16 @@ def calibrate(context: Context) -> None:
         "threshold": threshold,
         "calibration": how,
     }
-    Detector.assemble(context).save(context.out / "model", description)
+    detector_class(job.job).assemble(context).save(context.out / "model", description)
 
 
 def detect(context: Context) -> None:
     model, out = context.inputs["calibrate/model"], context.out / "detections"
-    detection.detect(model, _studies(context, "test"), out, context.settings.runtime.as_overrides())
+    detection.detect(model, _studies(context.tested), out, context.settings.runtime.as_overrides(), context.shared)
 
 
 def evaluate(context: Context) -> None:
-    metrics = evaluation.evaluate(Results(context.inputs["detect/detections"]), _studies(context, "test"))
+    metrics = evaluation.evaluate(Results(context.inputs["detect/detections"]), _studies(context.tested))
     publish_metrics(context, metrics, evaluation.TITLES)
 
 

@@ -1,13 +1,15 @@
-"""The stages that bring scans into the run: phantoms, shard, template and resample."""
+"""The stages that bring scans into the run: phantoms, shard, external, template and resample."""
 
 import logging
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
-from dist_ad.config.pet import PetJob
-from dist_ad.data.splits import Case, assign_splits, read_listing, write_listings
+from dist_ad.config.common import PHANTOMS
+from dist_ad.config.pet import PetJobSettings
+from dist_ad.data.splits import Case, assign_splits, read_listing, write_external_listing, write_listings
 from dist_ad.data.volume_store import VolumeStore, is_store
 from dist_ad.distributed import stop
 from dist_ad.distributed.threads import for_each
@@ -18,9 +20,11 @@ from dist_ad.models.folder import load_weights, save_weights
 from dist_ad.pet import store
 from dist_ad.pet.calibrate import choose_rule
 from dist_ad.pet.cohort import model_tracer, other_tracer, usable
-from dist_ad.pet.detector import Detector, build_template
+from dist_ad.pet.detector import detector_class
+from dist_ad.pet.model import build_template
 from dist_ad.pet.phantoms import write_phantoms
 from dist_ad.pet.registration import sketch
+from dist_ad.pet.scan import Study
 from dist_ad.pet.space import view
 from dist_ad.pet.store import ScanStore
 from dist_ad.pet.template import Template
@@ -32,7 +36,8 @@ log = logging.getLogger(__name__)
 TEMPLATE_SCANS = 48
 REGISTRATION = "field_of_view.registration"
 VIEWS = "scans in a model's field of view"
-Context = StageContext[PetJob]
+Context = StageContext[PetJobSettings]
+J = TypeVar("J", bound=PetJobSettings)
 
 
 def open_split(listing: Path) -> tuple[ScanStore, list[str]]:
@@ -45,7 +50,7 @@ def phantoms(context: Context) -> None:
     write_phantoms(context.out / "scans", context.settings.data.phantoms)
 
 
-def _training_cases(cases: list[Case], job: PetJob) -> list[Case]:
+def _training_cases(cases: list[Case], job: PetJobSettings) -> list[Case]:
     kept = [case for case in cases if case.label == "normal" or not job.data.normal_only]
     if not kept:
         raise UserError(
@@ -55,15 +60,29 @@ def _training_cases(cases: list[Case], job: PetJob) -> list[Case]:
     return kept
 
 
-def shard(context: Context) -> None:
-    job = context.settings
-    source = context.inputs.get("phantoms/scans") or Path(job.data.source)
+def _into_store(context: Context, source: Path) -> tuple[list[Study], ScanStore, dict[str, str]]:
     studies, root, failures = store.find_cases(source), source, {}
     if not is_store(source):
         root = context.shared / f"store-{digest(str(source))[:8]}"
         failures = store.shard(source, studies, root)
-        log.info(f"shard: each scan is shown in {root / PAGE}")
-    scans = ScanStore(root)
+        log.info(f"{context.name}: each scan is shown in {root / PAGE}")
+    return studies, ScanStore(root), failures
+
+
+def external(context: Context) -> None:
+    job = context.settings
+    source = Path(str(job.data.external))
+    if job.data.external == PHANTOMS:
+        write_phantoms(source := context.out / "scans", job.data.phantoms, external=True)
+    studies, scans, failures = _into_store(context, source)
+    own, trained = open_split(context.inputs["shard/train.json"])
+    seen = [own.case(name) for name in (*trained, *open_split(context.inputs["shard/val.json"])[1])]
+    write_external_listing(context.out, [scans.case(s.name) for s in usable(job, studies, failures)], scans, seen)
+
+
+def shard(context: Context) -> None:
+    job = context.settings
+    studies, scans, failures = _into_store(context, context.inputs.get("phantoms/scans") or Path(job.data.source))
     stated = {study.name: scans.tracer(study.name) for study in studies if study.name not in failures}
     training = [stated.get(study.name) for study in studies if study.split in (None, "train")]
     tracer = model_tracer(job.data.tracer, training)
@@ -76,8 +95,9 @@ def shard(context: Context) -> None:
 
 
 def template(context: Context) -> None:
-    job, learned = context.settings, Template(context.settings.performer.network.use_ct)
-    if job.init_from and Detector.settings_of(read_description(Path(job.init_from), job.job))[REGISTRATION] == "affine":
+    job, learned = context.settings, Template(context.settings.use_ct)
+    initial = job.init_from and detector_class(job.job).settings_of(read_description(Path(job.init_from), job.job))
+    if job.init_from and initial and initial[REGISTRATION] == "affine":
         # The networks have learned where things lie in their own space.
         load_weights(learned, Path(job.init_from, WEIGHTS), prefix="template.")
     else:
@@ -92,10 +112,21 @@ def template(context: Context) -> None:
     save_weights(context.out / WEIGHTS, learned.state_dict())
 
 
-def open_template(context: Context) -> Template | None:
+def open_template(context: StageContext[Any]) -> Template | None:
     if learned := build_template(context.settings.detector):
         load_weights(learned, context.inputs[f"template/{WEIGHTS}"])
     return learned
+
+
+def with_spacing(context: StageContext[J]) -> J:
+    """Augmentations are in millimetres, and the template may have chosen the voxel size."""
+    job, learned = context.settings, open_template(context)
+    field = job.field_of_view.model_copy(update={"spacing_mm": learned.spacing_mm} if learned else {})
+    return job.model_copy(update={"field_of_view": field})
+
+
+def open_views(context: StageContext[Any], split: str) -> VolumeStore:
+    return VolumeStore(context.inputs[f"resample/{split}"], VIEWS)
 
 
 def resample(context: Context) -> None:
