@@ -1,3 +1,3 @@
 """Unsupervised anomaly detection in medical scans."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -223,6 +223,19 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
 
 
 @app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, studies, or evaluated results.")],
+    out: Annotated[Path, typer.Option(dir_okay=False, help="The page. A CSV file goes beside it.")] = Path(
+        "comparison.html"
+    ),
+) -> None:
+    """Put runs side by side, with intervals over patients, paired tests and curves."""
+    from dist_ad.comparison.page import compare
+
+    print(f"{compare(runs, out)}\nComparison: {out}")
+
+
+@app.command()
 def bench(
     overrides: Overrides = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the figures to this file.")] = None,

@@ -184,25 +184,26 @@ def _schema(job: Any, origin: str) -> type[JobSettings]:
     return JOBS[job]
 
 
-def _named_variants(written: Flat, overrides: Sequence[str], origin: str) -> dict[str, Flat]:
-    """Each one's own keys, with its job. `variants=a,b` keeps some."""
-    named = sweep.named(written.pop(sweep.VARIANTS, None), origin)
+def _wanted(named: dict[str, Flat], overrides: Sequence[str], path: Path) -> dict[str, Flat]:
+    """`variants=a,b` keeps some of a file's variants."""
     for key, _, text in (override.partition("=") for override in overrides):
         if key == sweep.VARIANTS:
             if not (wanted := _list(text)) or not set(map(str, wanted)) <= named.keys() - {""}:
-                raise UserError(f"variants={text}: the variants of {origin} are: {', '.join(named) or 'none'}.")
+                raise UserError(f"variants={text}: the variants of {path} are: {', '.join(named) or 'none'}.")
             named = {name: own for name, own in named.items() if name in wanted}
-    return {name: {"job": written.get("job")} | flatten(own) for name, own in named.items()}
+    return named
 
 
 def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The settings of each variant of a study, by label. A plain job has one, labelled ""."""
     written = read_yaml(path := find_job(job))
-    every = sweep.named(written.get(sweep.VARIANTS), str(path)).values()
-    schemas = {_schema(own.get("job", written.get("job")), str(path)) for own in every}
-    named, keys = _named_variants(written, overrides, str(path)), {key for s in schemas for key, _ in _leaves(s)}
+    # Written as a mapping, they have been flattened.
+    is_mapping = any(key.startswith(f"{sweep.VARIANTS}.") for key in written)
+    named = sweep.named([] if is_mapping else written.pop(sweep.VARIANTS, None), str(path), flatten)
+    named = {name: {"job": written.get("job")} | own for name, own in named.items()}
+    keys = {key for own in named.values() for key, _ in _leaves(_schema(own["job"], str(path)))}
     found = {}
-    for name, own in named.items():
+    for name, own in _wanted(named, overrides, path).items():
         schema = JOBS[own["job"]]
         # In a study of several jobs, a key reaches those that have it.
         others = {prefix + key for key in keys - dict(_leaves(schema)).keys() for prefix in ("", sweep.PREFIX)}

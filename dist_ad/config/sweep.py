@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dist_ad.errors import UserError
@@ -24,7 +24,9 @@ def _is_fixed(key: str) -> bool:
     return key.partition(".")[0] in FIXED or key.rpartition(".")[2] in FIXED
 
 
-def named(entries: Any, origin: str) -> dict[str, dict[str, Any]]:
+def named(
+    entries: Any, origin: str, flatten: Callable[[Mapping[str, Any]], dict[str, Any]]
+) -> dict[str, dict[str, Any]]:
     """The keys that each variant sets, by its name. Without any there is one, named ""."""
     if entries is None:
         return {"": {}}
@@ -32,10 +34,10 @@ def named(entries: Any, origin: str) -> dict[str, dict[str, Any]]:
         raise UserError(f"{origin}: {VARIANTS} must be a list, and each of its entries needs a 'name'.")
     found: dict[str, dict[str, Any]] = {}
     for entry in entries:
-        name, own = str(entry["name"]), {key: value for key, value in entry.items() if key != "name"}
+        name, own = str(entry["name"]), flatten({key: value for key, value in entry.items() if key != "name"})
         if not re.fullmatch(r"\w[\w.+-]{0,59}", name, re.ASCII) or name.lower() in map(str.lower, found):
             raise UserError(f"{origin}: '{name}' must be a name of its own, of up to 60 letters, digits or _.+-")
-        if fixed := [key for key in map(str, own) if key != "job" and (_is_fixed(key) or key.startswith("sweep"))]:
+        if fixed := [key for key in own if key != "job" and (_is_fixed(key) or key.startswith("sweep"))]:
             raise UserError(f"{origin}: {fixed[0]} is the same for all variants, so '{name}' cannot set it.")
         found[name] = own
     return found

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-RESAMPLES = 2000
-
 
 def mean(values: Sequence[float]) -> float | None:
     return float(np.mean(values)) if values else None
@@ -27,7 +25,7 @@ def dice(mask: np.ndarray, truth: np.ndarray) -> float:
     return 2 * int(np.count_nonzero(mask & truth)) / int(total) if total else 1.0
 
 
-def _weighted_auroc(levels: np.ndarray, abnormal: np.ndarray, weights: np.ndarray) -> float:
+def weighted_auroc(levels: np.ndarray, abnormal: np.ndarray, weights: np.ndarray) -> float:
     """`levels` number the distinct scores in rising order."""
     positives, negatives = (np.bincount(levels, weights * chosen) for chosen in (abnormal, ~abnormal))
     pairs = positives.sum() * negatives.sum()
@@ -38,17 +36,13 @@ def auroc(scores: Sequence[float], abnormal: Sequence[bool]) -> float | None:
     """None unless there are both kinds of scan."""
     if len(set(abnormal)) < 2:
         return None
-    return _weighted_auroc(np.unique(scores, return_inverse=True)[1], np.array(abnormal), np.ones(len(scores)))
+    return weighted_auroc(np.unique(scores, return_inverse=True)[1], np.array(abnormal), np.ones(len(scores)))
 
 
-def auroc_interval(scores: Sequence[float], abnormal: Sequence[bool], patients: Sequence[str]) -> list[float] | None:
-    """The 95% percentile bootstrap. It resamples patients, since one patient's scans are not independent."""
-    if len(set(abnormal)) < 2:
-        return None
-    levels, (names, owners) = np.unique(scores, return_inverse=True)[1], np.unique(patients, return_inverse=True)
-    rng, labels = np.random.default_rng(0), np.array(abnormal)
-    counts = (np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names)) for _ in range(RESAMPLES))
-    return np.nanquantile([_weighted_auroc(levels, labels, count[owners]) for count in counts], [0.025, 0.975]).tolist()
+def average_precision(every: np.ndarray, true: np.ndarray) -> float:
+    """From the counts in bins of rising score."""
+    hits, flagged = true[::-1], every[::-1].cumsum()
+    return float((hits * (hits.cumsum() / flagged.clip(min=1))).sum() / hits.sum()) if hits.any() else np.nan
 
 
 class PooledPrecision:
@@ -58,18 +52,32 @@ class PooledPrecision:
     """
 
     DROPPED_BITS = 11
+    #: So many bins make one of a patient's own.
+    MERGED_BINS = 256
 
     def __init__(self) -> None:
         self._all, self._true = np.zeros((2, 1 << (31 - self.DROPPED_BITS)), np.int64)
+        self.by_patient: dict[str, np.ndarray] = {}
 
-    def add(self, scores: np.ndarray, truth: np.ndarray) -> None:
+    def add(self, scores: np.ndarray, truth: np.ndarray, patient: str | None = None) -> None:
         bins = scores.astype(np.float32, copy=False).view(np.int32).clip(min=0) >> self.DROPPED_BITS
-        self._all += np.bincount(bins.ravel("K"), minlength=len(self._all))
-        self._true += np.bincount(bins[truth], minlength=len(self._all))
+        every, true = (np.bincount(chosen, minlength=len(self._all)) for chosen in (bins.ravel("K"), bins[truth]))
+        self._all += every
+        self._true += true
+        if patient is not None:
+            merged = np.stack([counts.reshape(-1, self.MERGED_BINS).sum(1) for counts in (every, true)])
+            self.by_patient[patient] = merged + self.by_patient.get(patient, 0)
 
     def value(self) -> float | None:
-        hits, flagged = self._true[::-1], self._all[::-1].cumsum()
-        return float((hits * (hits.cumsum() / flagged.clip(min=1))).sum() / hits.sum()) if hits.any() else None
+        return average_precision(self._all, self._true) if self._true.any() else None
+
+    def curve(self, points: int = 100) -> list[list[float]]:
+        """Recall and precision, at the highest thresholds that reach evenly spaced recalls."""
+        hits, flagged = self._true[::-1].cumsum(), self._all[::-1].cumsum()
+        if not hits[-1]:
+            return []
+        at = np.unique(np.searchsorted(hits, np.linspace(1, hits[-1], points)))
+        return np.stack([hits[at] / hits[-1], hits[at] / flagged[at]], 1).round(4).tolist()
 
     def _lowest_score(self, bin_number: int) -> float:
         return float(np.array(bin_number << self.DROPPED_BITS, np.int32).view(np.float32))

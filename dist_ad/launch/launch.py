@@ -91,6 +91,9 @@ def launch(job: str, overrides: Sequence[str], dry_run: bool = False, wait: bool
         code = plan.freeze()
         for unit in plan.units.values():
             unit.publish()
+        if plan.comparison and plan.to_do():
+            for ending in (".html", ".csv"):
+                plan.comparison.with_suffix(ending).unlink(missing_ok=True)
         if on_slurm:
             slurm.submit(plan, code, records)
         elif exit_status := run_locally(plan, code, records):
@@ -102,4 +105,6 @@ def launch(job: str, overrides: Sequence[str], dry_run: bool = False, wait: bool
         _wait(plan, records)
     for run in plan.runs.values():
         print(f"Model:  {run.root / 'model'}\nReport: {run.root / 'report.html'}")
+    if figures := plan.compare_if_finished():
+        print(f"{figures}\nComparison: {plan.comparison}")
     return 0

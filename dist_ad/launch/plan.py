@@ -1,4 +1,4 @@
-"""A launch's plan: one job, or the variants of a sweep. It is frozen in the run folder with a copy of the code."""
+"""A launch's plan: one job, or the variants of a study. It is frozen in the run folder with a copy of the code."""
 
 import graphlib
 import shutil
@@ -19,6 +19,7 @@ from dist_ad.launch.run_folder import RunFolder
 from dist_ad.stage import Stage
 
 PLAN = "plan.json"
+COMPARISON = "comparison.html"
 FORMAT_VERSION = 3
 
 
@@ -99,6 +100,22 @@ class Plan:
             if not has_failed(name) and all(parent in names for parent in unit.parents):
                 names[name] = None
         return list(names)
+
+    @property
+    def comparison(self) -> Path | None:
+        """The page in which a study ends."""
+        return None if "" in self.runs else self.root / COMPARISON
+
+    def compare_if_finished(self) -> str | None:
+        """Whichever of a study's jobs ends last finds every result there. Returns the main figures as text."""
+        results = (
+            run.root / name for unit in self.units.values() for run in unit.runs for name in unit.stage.publishes
+        )
+        if not self.comparison or not all(result.exists() for result in results):
+            return None
+        from dist_ad.comparison.page import compare
+
+        return compare([self.root], self.comparison)
 
     def code_folder(self) -> Path:
         return self.root / "code" / digest_path(PACKAGE)

@@ -102,7 +102,15 @@ class RunFolder:
         """Make the folder a run, unless that would overwrite someone's files."""
         if not (self.shared / "stages").is_dir():
             published = [name for stage in self.stages.values() for name in stage.publishes]
-            for name in ("config.yaml", "plan.json", "status", "sweep", *published):
+            for name in (
+                "config.yaml",
+                "plan.json",
+                "status",
+                "sweep",
+                "comparison.html",
+                "comparison.csv",
+                *published,
+            ):
                 if (self.shared / name).exists():
                     raise UserError(
                         f"run_dir: {self.shared} is not a run, and its '{name}' would be lost. Give another."

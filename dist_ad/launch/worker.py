@@ -85,6 +85,9 @@ def work(root: Path, units: Sequence[str] | None, on_stop: Callable[[bool], None
                         records.failure_file(name).unlink(missing_ok=True)
                         Progress.report_to(records.progress_file(name))
                     run_unit(plan.units[name], plan.title(plan.units[name]), world)
+                # A local launch does this itself.
+                if units and world.is_main:
+                    plan.compare_if_finished()
             except Interrupted:
                 warned = any(world.gather(stop.warned.is_set()))
                 log.info(STOPPED)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -121,9 +121,9 @@ class LinearDecoding(nn.Module):
         super().__init__()
         self.is_vit = name.startswith("vit")
         options: dict[str, Any] = {"img_size": side, "class_token": False} if self.is_vit else {}
-        self.encoder: Any = timm.create_model(name, in_chans=1, num_classes=0, global_pool="", **options)
+        self.encoder = timm.create_model(name, in_chans=1, num_classes=0, global_pool="", **options)
         self.patch = 16 if self.is_vit else 32
-        self.project = nn.Linear(self.encoder.num_features, self.patch**2)
+        self.project = nn.Linear(cast(int, self.encoder.num_features), self.patch**2)
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.encoder(2 * images - 1)

@@ -8,8 +8,9 @@ import numpy as np
 
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
-from dist_ad.evaluation.metrics import PooledPrecision, auroc, auroc_interval, dice, mean
-from dist_ad.files import array_digest
+from dist_ad.evaluation.intervals import case_figures
+from dist_ad.evaluation.metrics import PooledPrecision, auroc, dice, mean
+from dist_ad.files import array_digest, digest
 from dist_ad.oct.results import Results, by_volume, volume_score
 from dist_ad.oct.roi import white_border
 from dist_ad.oct.scan import Entry
@@ -17,6 +18,7 @@ from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
 
+CASE_KEYS = ("case", "image", "score", "flagged", "patient", "abnormal", "dice")
 #: What each figure is called when shown to a person.
 TITLES = {
     "auroc": "AUROC",
@@ -35,16 +37,15 @@ TITLES = {
 
 
 def _scan_figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    scores, abnormal, flagged, patients, greys = (
-        [row[key] for row in rows] for key in ("score", "abnormal", "flagged", "patient", "grey")
+    abnormal, flagged, patients, greys = (
+        [row[key] for row in rows] for key in ("abnormal", "flagged", "patient", "grey")
     )
     volumes = by_volume(rows).values()
     return {
         "normal_scans": abnormal.count(False),
         "abnormal_scans": abnormal.count(True),
         "patients": len(set(patients)),
-        "auroc": auroc(scores, abnormal),
-        "auroc_interval": auroc_interval(scores, abnormal, patients),
+        **case_figures(rows),
         "background_grey_auroc": auroc(greys, abnormal),
         "f1": dice(np.array(flagged, bool), np.array(abnormal, bool)) if any(abnormal) else None,
         "accuracy": mean([row["flagged"] == row["abnormal"] for row in rows]),
@@ -77,7 +78,7 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
                     result
                     | {
                         "abnormal": scan.label == "lesions",
-                        "patient": entry.patient,
+                        "patient": digest(entry.patient),
                         "grey": grey,
                         "position": entry.position,
                     }
@@ -99,16 +100,18 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
     for result in stop.between(normal_cases if case_dice else []):
         pixels.add(values := results.map(result["case"]), np.zeros(values.shape, bool))
         marked += result["area_pixels"]
+    labelled = [row | {"dice": case_dice.get(row["case"])} for row in labelled]
     return {
         "scans": len(every),
         "scans_without_result": len(entries) - len(every),
         "threshold": results.recipe["threshold"],
         "pixel_threshold": threshold,
         **_scan_figures(labelled),
-        "dice": mean(list(case_dice.values())),
         "pooled_dice": 2 * overlap / marked if case_dice else None,
         "miou": mean([value / (2 - value) for value in case_dice.values()]),
         "best_pooled_dice_upper_bound": max(pixels.best_dice()[0], 2 * overlap / marked) if case_dice else None,
         "pixel_ap": pixels.value(),
         "dice_by_case": case_dice,
+        "recall_and_precision": pixels.curve(),
+        "cases": [{key: row[key] for key in CASE_KEYS} for row in labelled],
     }

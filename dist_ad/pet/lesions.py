@@ -91,3 +91,14 @@ def measure(mask: np.ndarray, suv: Volume, score: np.ndarray) -> list[dict[str, 
         values = (*figures, score[box][inside].max())
         rows.append({name: round(float(value), 4) for name, value in zip(COLUMNS[1:], values, strict=True)})
     return [{"lesion": n} | row for n, row in enumerate(sorted(rows, key=lambda row: -row["score"]), 1)]
+
+
+def match(mask: np.ndarray, truth: np.ndarray, suv: Volume) -> tuple[list[dict[str, float]], int]:
+    """The true lesions, each found if `mask` meets it, and the number of parts of `mask` that meet none."""
+    (lesions, _), (parts, count) = ndimage.label(truth, TOUCHING), ndimage.label(mask, TOUCHING)
+    rows = []
+    for number, box in enumerate(ndimage.find_objects(lesions), 1):
+        inside = lesions[box] == number
+        figures = {"volume_ml": inside.sum() * suv.grid.voxel_ml, "suv_max": max(0, suv.voxels[box][inside].max())}
+        rows.append({key: round(float(x), 4) for key, x in figures.items()} | {"found": int(mask[box][inside].any())})
+    return rows, int(count) - len(np.unique(parts[mask & truth]))

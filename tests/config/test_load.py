@@ -78,7 +78,8 @@ def test_a_users_epochs_outrank_a_presets_steps():
 @pytest.mark.parametrize("job", JOBS)
 def test_the_manual_names_every_key(job):
     manual = "".join(
-        (REPOSITORY / "docs" / page).read_text() for page in ("settings.md", "settings-oct.md", "clusters.md")
+        (REPOSITORY / "docs" / page).read_text()
+        for page in ("settings.md", "settings-oct.md", "studies.md", "clusters.md")
     )
     keys = flatten(load_job(job).model_dump())
     assert [key for key in keys if not re.search(rf"[`.]{key.rpartition('.')[2]}`", manual)] == []

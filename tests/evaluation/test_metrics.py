@@ -7,7 +7,8 @@ from sklearn import metrics as sk
 from sklearn.metrics import average_precision_score, f1_score
 
 from dist_ad.evaluation.calibration import block_peaks, by_robust_tail, by_specificity, by_youden
-from dist_ad.evaluation.metrics import PooledPrecision, auroc, auroc_interval, dice
+from dist_ad.evaluation.intervals import auroc_interval
+from dist_ad.evaluation.metrics import PooledPrecision, auroc, dice
 
 
 @given(seed=st.integers(0, 99), decimals=st.sampled_from([0, 6]))

@@ -8,6 +8,7 @@ import pytest
 from scipy import ndimage
 from sklearn.metrics import average_precision_score
 
+from dist_ad.data.tar_shards import TarShards
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.errors import UserError
 from dist_ad.evaluation.metrics import dice
@@ -146,3 +147,12 @@ def test_a_damaged_model_is_refused(tiny_run, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
     with pytest.raises(UserError, match="damaged"):
         detect(tmp_path / "model", [], tmp_path / "out")
+
+
+def test_the_demos_suspects_are_in_the_scans_with_lesions_and_follow_their_warps(demo_run):
+    shards = TarShards(only(demo_run[0].glob("stages/suspects-*")) / "train")
+    masks = np.stack([shards[index]["suspect"] for index in range(len(shards))]).reshape(64, 3, 10, 7, 20)
+    counts, affected = masks[:, 0].sum((1, 2, 3)), np.arange(64) % 3 == 0
+    assert (counts[affected] > 0).mean() > 0.8 and counts[~affected].mean() < counts[affected].mean() / 4
+    near = ndimage.maximum_filter(masks[:, :1], (1, 1, 3, 3, 3))
+    assert (masks[:, 1:] != masks[:, :1]).any() and (masks[:, 1:] & near).sum() > 0.9 * masks[:, 1:].sum()

@@ -1,0 +1,65 @@
+"""Reads what finished runs have published."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dist_ad.errors import UserError
+from dist_ad.files import read_json
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    metrics: dict[str, Any]
+    #: The main figure on the validation scans, which is what to choose by.
+    validation: float | None
+    embedding: list[dict[str, Any]]
+
+    @property
+    def is_pet(self) -> bool:
+        return "auprc" in self.metrics
+
+    @property
+    def cases(self) -> list[dict[str, Any]]:
+        """In an order that does not depend on their names."""
+        return sorted(self.metrics["cases"], key=lambda case: case["image"])
+
+
+def _optional(path: Path) -> Any:
+    return read_json(path) if path.is_file() else None
+
+
+def _read(label: str, folder: Path) -> Run:
+    if "cases" not in (metrics := read_json(folder / "metrics.json")):
+        raise UserError(f"{folder} has no figures for each case. Launch it again, or run 'dist-ad evaluate' on it.")
+    model = _optional(folder / "model/model.json") or (_optional(folder / "detection.json") or {}).get("model", {})
+    calibration = model.get("calibration", {})
+    validation = calibration.get("validation_dice", calibration.get("auroc"))
+    return Run(label, metrics, validation, _optional(folder / "embedding.json") or [])
+
+
+def _variants(folder: Path) -> Iterator[tuple[str, Path]]:
+    labels = list((_optional(folder / "plan.json") or {}).get("variants", [""]))
+    if labels == [""] and not (folder / "metrics.json").is_file():
+        raise UserError(f"{folder} has no metrics.json. Give finished runs, or folders that 'evaluate' has seen.")
+    for label in labels:
+        if (own := folder / "sweep" / label if label else folder).joinpath("metrics.json").is_file():
+            yield label or folder.absolute().name, own
+        else:
+            log.warning(f"{own} is not finished, and is left out.")
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """A study stands for all its variants."""
+    found = [variant for folder in folders for variant in _variants(folder)]
+    uses = Counter(label for label, _ in found)
+    runs = [_read(label if uses[label] == 1 else str(folder), folder) for label, folder in found]
+    if len({run.is_pet for run in runs}) != 1:
+        raise UserError("PET and OCT runs cannot be compared." if runs else "None of these runs is finished.")
+    return runs

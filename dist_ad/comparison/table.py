@@ -1,0 +1,70 @@
+"""A row for each run, with its paired differences from the run before it and from the last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dist_ad.comparison.runs import Run
+from dist_ad.evaluation.intervals import Difference, paired_auroc, paired_t_test
+
+PET_COLUMNS = {
+    "dice": "Dice",
+    "best_dice_upper_bound": "Best Dice (upper bound)",
+    "auprc": "AUPRC",
+    "lesion_sensitivity": "Lesions found",
+    "false_alarms_per_scan": "False alarms a scan",
+    "auroc": "Scan AUROC",
+}
+OCT_COLUMNS = {
+    "auroc": "AUROC",
+    "f1": "F1",
+    "accuracy": "Accuracy",
+    "threshold": "Threshold",
+    "dice": "Dice",
+    "miou": "mIoU",
+    "pixel_ap": "Pixel AP",
+}
+REFERENCES = ("previous", "last")
+
+
+def main_figure(runs: Sequence[Run]) -> str:
+    return "dice" if runs[0].is_pet else "auroc"
+
+
+def columns(runs: Sequence[Run]) -> dict[str, str]:
+    titles = PET_COLUMNS if runs[0].is_pet else OCT_COLUMNS
+    return {key: title for key, title in titles.items() if any(run.metrics[key] is not None for run in runs)}
+
+
+def _difference(run: Run, other: Run, figure: str) -> Difference | None:
+    """Only runs that saw the same scans with the same labels can be paired."""
+    ours, theirs = run.cases, other.cases
+    identities = [[(c["image"], c["abnormal"], c["dice"] is None) for c in cases] for cases in (ours, theirs)]
+    if run is other or identities[0] != identities[1]:
+        return None
+    if figure == "auroc":
+        first, abnormal, patients = ([case[key] for case in ours] for key in ("score", "abnormal", "patient"))
+        return paired_auroc(first, [case["score"] for case in theirs], abnormal, patients)
+    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a["dice"] is not None]
+    return paired_t_test([a["dice"] - b["dice"] for a, b in pairs], [a["patient"] for a, _ in pairs])
+
+
+def paired_figures(runs: Sequence[Run]) -> list[str]:
+    return [figure for figure in dict.fromkeys([main_figure(runs), "dice"]) if figure in columns(runs)]
+
+
+def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
+    """Plain numbers, with None for what could not be measured."""
+    table = []
+    for number, run in enumerate(runs):
+        row = {"run": run.label, "data": run.metrics["data"], f"validation_{main_figure(runs)}": run.validation}
+        for key in columns(runs):
+            low, high = run.metrics.get(f"{key}_interval") or (None, None)
+            row |= {key: run.metrics[key], f"{key}_low": low, f"{key}_high": high}
+        for figure in paired_figures(runs):
+            for name, other in zip(REFERENCES, (runs[max(0, number - 1)], runs[-1]), strict=True):
+                values = _difference(run, other, figure) or [None] * 4
+                row |= dict(
+                    zip((f"{figure}_minus_{name}{end}" for end in ("", "_low", "_high", "_p")), values, strict=True)
+                )
+        table.append(row)
+    return table

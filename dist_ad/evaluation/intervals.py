@@ -1,0 +1,91 @@
+"""How sure a figure is. Everything here counts patients, since one patient's scans are not independent."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from dist_ad.evaluation.metrics import PooledPrecision, auroc, average_precision, mean, weighted_auroc
+
+RESAMPLES = 2000
+
+
+class Difference(NamedTuple):
+    value: float
+    low: float
+    high: float
+    p: float
+
+
+def _bootstrap(statistic: Callable[[np.ndarray], float], patients: Sequence[str]) -> np.ndarray:
+    """`statistic` is given each scan's weight. Resamples for which it has no value are left out."""
+    (names, owners), rng = np.unique(patients, return_inverse=True), np.random.default_rng(0)
+    counts = (np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names)) for _ in range(RESAMPLES))
+    values = np.array([statistic(count[owners]) for count in counts])
+    return values[~np.isnan(values)]
+
+
+def _interval(statistic: Callable[[np.ndarray], float], patients: Sequence[str]) -> list[float] | None:
+    """The 95% percentile bootstrap."""
+    return np.quantile(_bootstrap(statistic, patients), [0.025, 0.975]).tolist() if len(set(patients)) > 1 else None
+
+
+def ratio_interval(counts: Sequence[float], totals: Sequence[float], patients: Sequence[str]) -> list[float] | None:
+    """Of sum(counts) / sum(totals), where each scan has one of each."""
+    above, below = np.array(counts), np.array(totals)
+    return _interval(lambda w: w @ above / (w @ below or np.nan), patients) if below.any() else None
+
+
+def _auroc_of(scores: Sequence[float], abnormal: Sequence[bool]) -> Callable[[np.ndarray], float]:
+    levels, labels = np.unique(scores, return_inverse=True)[1], np.array(abnormal)
+    return lambda weights: weighted_auroc(levels, labels, weights)
+
+
+def auroc_interval(scores: Sequence[float], abnormal: Sequence[bool], patients: Sequence[str]) -> list[float] | None:
+    return _interval(_auroc_of(scores, abnormal), patients) if len(set(abnormal)) > 1 else None
+
+
+def precision_interval(pooled: PooledPrecision) -> list[float] | None:
+    if (exact := pooled.value()) is None:
+        return None
+    counts = np.stack(list(pooled.by_patient.values()), 1)
+    every, true = counts[..., counts[0].any(0)].astype(float)
+    # Wider bins make more ties, which shift every resample alike.
+    shift = exact - average_precision(every.sum(0), true.sum(0))
+    found = _interval(lambda w: average_precision(w @ every, w @ true) + shift, list(pooled.by_patient))
+    return found and np.clip(found, 0, 1).tolist()
+
+
+def paired_t_test(differences: Sequence[float], patients: Sequence[str]) -> Difference | None:
+    if len(set(patients)) < 2:
+        return None
+    owners = np.unique(patients, return_inverse=True)[1]
+    means = np.bincount(owners, differences) / np.bincount(owners)
+    if np.ptp(means) < 1e-12:
+        return Difference(float(means[0]), float(means[0]), float(means[0]), float(not means[0]))
+    test = stats.ttest_1samp(means, 0)
+    return Difference(*map(float, (means.mean(), *test.confidence_interval(), test.pvalue)))
+
+
+def paired_auroc(
+    first: Sequence[float], second: Sequence[float], abnormal: Sequence[bool], patients: Sequence[str]
+) -> Difference | None:
+    if len(set(abnormal)) < 2 or len(set(patients)) < 2:
+        return None
+    ours, theirs = _auroc_of(first, abnormal), _auroc_of(second, abnormal)
+    values, ones = _bootstrap(lambda weights: ours(weights) - theirs(weights), patients), np.ones(len(first))
+    p = min(1, 2 * (1 + min((values <= 0).sum(), (values >= 0).sum())) / (1 + len(values)))
+    return Difference(*map(float, (ours(ones) - theirs(ones), *np.quantile(values, [0.025, 0.975]), p)))
+
+
+def case_figures(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """What both modalities report of their labelled cases, each with its patient, abnormal, score and dice."""
+    scores, abnormal, patients = ([case[key] for case in cases] for key in ("score", "abnormal", "patient"))
+    dices, owners = ([case[key] for case in cases if case["dice"] is not None] for key in ("dice", "patient"))
+    return {
+        "auroc": auroc(scores, abnormal),
+        "auroc_interval": auroc_interval(scores, abnormal, patients),
+        "dice": mean(dices),
+        "dice_interval": ratio_interval(dices, [1] * len(dices), owners),
+    }
