@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slurm lint bench gpu-checks
+.PHONY: install demo test test-slurm test-install lint bench gpu-checks
 
 install: .venv/installed
 
@@ -20,6 +20,10 @@ test: install
 # Needs root on Debian: it installs SLURM, and starts two nodes on loopback.
 test-slurm: install
 	cluster=$$(tools/slurm-local up) && eval "$$cluster" && trap 'tools/slurm-local down' EXIT && $(BIN)/pytest -m slurm
+
+# What is committed, from a wheel and from git, each in a new environment; and the README's commands.
+test-install: install
+	$(BIN)/pytest -m install
 
 lint: install
 	$(BIN)/ruff check .

@@ -76,6 +76,32 @@ def demo(
 
 
 @app.command()
+def init(folder: Annotated[Path, typer.Argument(help="Where to put 'jobs' and 'configs'.")] = Path()) -> None:
+    """Copy the built-in jobs and configs for editing. Files that are there stay as they are."""
+    from dist_ad.launch.project import init
+
+    written, kept = init(folder)
+    for path in kept:
+        print(f"Kept {path}, which differs from ours.")
+    print(f"Wrote {written} file(s) into {folder / 'jobs'} and {folder / 'configs'}")
+
+
+@app.command()
+def fetch(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Such as vgg16.tv_in1k.")] = None,
+    to: Annotated[Path | None, typer.Option(file_okay=False, help="Also copy them into this folder.")] = None,
+) -> None:
+    """Download the pretrained weights that the built-in jobs use.
+
+    For a cluster with no network, run it elsewhere with --to, copy that folder, and set DIST_AD_WEIGHTS to the copy.
+    """
+    from dist_ad.train.pretrained import fetch
+
+    for path in fetch(names or [], to):
+        print(path)
+
+
+@app.command()
 def status(run: Run) -> None:
     """Show each stage's state, step and time left, and the cause of any failure."""
     from dist_ad.launch.status import status, table
@@ -220,6 +246,21 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
     metrics = read_json(out / "metrics.json") if (out / "metrics.json").is_file() else {}
     _part(kind, "report:write_report")(out / "report.html", results, metrics)
     print(f"Report: {out / 'report.html'}")
+
+
+@app.command()
+def export(
+    out: Detections,
+    source: Source,
+    folder: Annotated[Path, typer.Argument(metavar="DEST", help="The folder for the files.")],
+) -> None:
+    """Write each PET mask as a DICOM SEG on its series in SRC. These files carry the patient's identity."""
+    kind, results = _results(out)
+    if not kind.startswith(Modality.pet):
+        raise UserError(f"{out} holds OCT results, and DICOM SEG is written for PET alone.")
+    from dist_ad.pet.export import export
+
+    print(f"{export(results, source, folder)} DICOM SEG file(s) are in {folder}")
 
 
 @app.command()

@@ -28,6 +28,9 @@ class Stage:
     #: Raises a UserError for anything that would stop the stage. It runs before the first stage starts.
     check: Callable[[], object] | None = field(default=None, compare=False)
 
+    #: For a stage that runs a network on one rank. A parallel one always may have a GPU.
+    uses_device: bool = False
+
     @property
     def parents(self) -> list[str]:
         return list(dict.fromkeys(need.partition("/")[0] for need in self.needs))

@@ -26,11 +26,15 @@ variants:
     score.kind: tail
     growing: {basis: excess, share_of_threshold: 0.5}
   - name: log_scale+local_ct
+    method: default
     score: {atlas_weight: 0, outline_mm: 0}
     suspects.enabled: false
   - name: atlas
+    method: default
     score.outline_mm: 0
     suspects.enabled: false
   - name: outline
+    method: default
     suspects.enabled: false
   - name: suspects
+    method: default

@@ -96,9 +96,9 @@ def tokenise(job: PetJob, device: Device) -> Work:
 def _training(job: JobSettings, task: Task, training: Training, batch: Batch, device: Device) -> Work:
     engine, steps = build_engine(job.engine, task, training, device, None), itertools.count()
 
-    def run() -> None:
+    def run() -> dict[str, Tensor]:
         draws = global_batch(job.seed, training.batch_size, training.batch_size, step := next(steps))
-        take_step(engine, [(batch, draws)], step, TOTAL_STEPS)
+        return take_step(engine, [(batch, draws)], step, TOTAL_STEPS)
 
     return Work.of(run)
 

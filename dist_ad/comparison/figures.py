@@ -1,19 +1,16 @@
 """The papers' kinds of figure, for whatever the runs allow."""
 
-import base64
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from dist_ad.comparison.runs import Run
 from dist_ad.comparison.table import columns, main_figure
+from dist_ad.report.curves import COLOURS, curves, data_url, draw_scores
 
 #: Beyond these many runs, curves and panels could not be told apart.
 MOST_CURVES, MOST_PANELS = 24, 12
-COLOURS = {"normal": "#1f77b4", "abnormal": "#ff7f0e", "unknown": "#7a8ca3"}
 
 
 def _grid(runs: Sequence[Run], figure: str) -> Figure | None:
@@ -39,17 +36,6 @@ def _grid(runs: Sequence[Run], figure: str) -> Figure | None:
     return picture
 
 
-def _precision_and_recall(runs: Sequence[Run]) -> Figure:
-    picture = Figure((10, 5.5), layout="constrained")
-    axes = picture.subplots()
-    for number, run in enumerate(runs):
-        recall, precision = np.transpose(run.metrics["recall_and_precision"])
-        axes.plot(recall, precision, color=f"C{number % 10}", linestyle=("-", "--", ":")[number // 10])
-    axes.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1), ylim=(0, 1.02))
-    picture.legend(axes.lines, [run.label for run in runs], loc="outside right upper", fontsize=8)
-    return picture
-
-
 def _panels(runs: Sequence[Run]) -> Figure:
     across = min(3, len(runs))
     picture = Figure((10, (down := -(-len(runs) // across)) * (4.5 if across == 1 else 3)), layout="constrained")
@@ -61,12 +47,7 @@ def _panels(runs: Sequence[Run]) -> Figure:
 def _scores(runs: Sequence[Run]) -> Figure:
     picture = _panels(runs)
     for axes, run in zip(picture.axes, runs, strict=True):
-        scores, abnormal = (np.array([case[key] for case in run.cases]) for key in ("score", "abnormal"))
-        ranks = scores.argsort().argsort()
-        for kind, chosen in (("normal", ~abnormal), ("abnormal", abnormal)):
-            axes.scatter(ranks[chosen], scores[chosen], s=9, color=COLOURS[kind], label=kind)
-        axes.axhline(run.metrics["threshold"], color="grey", linewidth=0.8, label="threshold")
-        axes.set(xlabel="Rank", ylabel="Score")
+        draw_scores(axes, run.metrics)
     picture.axes[0].legend(fontsize=8)
     return picture
 
@@ -83,24 +64,15 @@ def _embeddings(runs: Sequence[Run]) -> Figure:
     return picture
 
 
-def _drawn(runs: Sequence[Run]) -> Iterator[tuple[str, Figure | None]]:
-    if (figure := main_figure(runs)) in columns(runs):
-        yield f"{columns(runs)[figure]} over the sweep", _grid(runs, figure)
-    if 0 < len(curves := [run for run in runs if run.metrics["recall_and_precision"]]) <= MOST_CURVES:
-        yield f"Precision and recall over all {'voxels' if runs[0].is_pet else 'pixels'}", _precision_and_recall(curves)
-    if 0 < len(labelled := [run for run in runs if run.cases]) <= MOST_PANELS:
-        yield "Each scan's score", _scores(labelled)
-    if embedded := [run for run in runs if run.embedding][:MOST_PANELS]:
-        yield "t-SNE of the latents", _embeddings(embedded)
-
-
 def figures(runs: Sequence[Run]) -> dict[str, str]:
     """Data URLs, by title."""
-    urls = {}
-    # A run's name is text, whatever dollar signs it holds.
-    with rc_context({"text.parse_math": False}):
-        for title, picture in _drawn(runs):
-            if picture:
-                picture.savefig(png := io.BytesIO(), format="png", dpi=130, metadata={"Software": None})
-                urls[title] = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
-    return urls
+    drawings: dict[str, Callable[[], Figure | None]] = {}
+    if (figure := main_figure(runs)) in columns(runs):
+        drawings[f"{columns(runs)[figure]} over the sweep"] = lambda: _grid(runs, figure)
+    if len(runs) <= MOST_CURVES:
+        drawings["Curves"] = lambda: curves({run.label: run.metrics for run in runs})
+    if 1 < len(labelled := [run for run in runs if run.cases]) <= MOST_PANELS:
+        drawings["Each scan's score"] = lambda: _scores(labelled)
+    if embedded := [run for run in runs if run.embedding][:MOST_PANELS]:
+        drawings["t-SNE of the latents"] = lambda: _embeddings(embedded)
+    return {title: url for title, draw in drawings.items() if (url := data_url(draw))}

@@ -147,17 +147,23 @@ def runtime_of(overrides: Sequence[str]) -> Runtime:
 
 
 def find_job(job: str) -> Path:
-    for path in (Path(job), bundled("jobs") / f"{job}.yaml"):
+    for path in (Path(job), Path("jobs", f"{job}.yaml"), bundled("jobs") / f"{job}.yaml"):
         if path.is_file():
             return path
     names = ", ".join(sorted(path.stem for path in bundled("jobs").glob("*.yaml")))
     raise UserError(f"There is no job file {job}. Give a YAML file, or one of: {names}.")
 
 
-def _site_profile(schema: type[JobSettings], cluster: str) -> Flat:
+def _config_folders(job: Path) -> list[Path]:
+    """A user's own, as `dist-ad init` lays them out, come before ours."""
+    beside = job.absolute().parent.parent / "configs"
+    return [*[beside] * (beside != bundled("configs")), Path("configs"), bundled("configs")]
+
+
+def _site_profile(schema: type[JobSettings], cluster: str, configs: Sequence[Path]) -> Flat:
     if cluster in ("auto", "local", "slurm"):
         return {}
-    folders = Path("configs/sites"), bundled("configs") / "sites"
+    folders = [folder / "sites" for folder in configs]
     for path in (Path(cluster), *(folder / f"{cluster}.yaml" for folder in folders)):
         if path.is_file():
             # One profile serves every job, so it may name the stages of others.
@@ -167,15 +173,15 @@ def _site_profile(schema: type[JobSettings], cluster: str) -> Flat:
     raise UserError(f"cluster: '{cluster}' is not auto, local, slurm, a file, or a site profile ({profiles}).")
 
 
-def _with_presets(schema: type[JobSettings], chosen: Flat) -> JobSettings:
+def _with_presets(schema: type[JobSettings], chosen: Flat, configs: Sequence[Path]) -> JobSettings:
     presets: Flat = {}
     for axis in ("size", "method"):
-        preset = bundled("configs") / chosen["job"] / axis / f"{chosen.get(axis)}.yaml".lower()
-        if preset.is_file():
-            presets |= read_yaml(preset)
+        candidates = (folder / chosen["job"] / axis / f"{chosen.get(axis)}.yaml".lower() for folder in configs)
+        if preset := next(filter(Path.is_file, candidates), None):
+            presets |= _check_keys(schema, read_yaml(preset), str(preset))
     # Steps outrank epochs, so a preset's steps must make way for a user's epochs.
     presets |= {key.removesuffix("epochs") + "steps": None for key in chosen if key.endswith("training.epochs")}
-    return build(schema, presets | _site_profile(schema, str(chosen.get("cluster", "auto"))) | chosen)
+    return build(schema, presets | _site_profile(schema, str(chosen.get("cluster", "auto")), configs) | chosen)
 
 
 def _schema(job: Any, origin: str) -> type[JobSettings]:
@@ -202,6 +208,8 @@ def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     named = sweep.named([] if is_mapping else written.pop(sweep.VARIANTS, None), str(path), flatten)
     named = {name: {"job": written.get("job")} | own for name, own in named.items()}
     keys = {key for own in named.values() for key, _ in _leaves(_schema(own["job"], str(path)))}
+    if len({modality_of(own["job"]) for own in named.values()}) > 1:
+        raise UserError(f"{path} has PET and OCT variants, which cannot be compared. Give each a file.")
     found = {}
     for name, own in _wanted(named, overrides, path).items():
         schema = JOBS[own["job"]]
@@ -214,9 +222,11 @@ def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         # One value on the command line takes a key out of the file's sweep.
         chosen = {key: value for key, value in base.items() if key.removeprefix(sweep.PREFIX) not in given} | given
         axes = {key.removeprefix(sweep.PREFIX): chosen.pop(key) for key in list(chosen) if key.startswith(sweep.PREFIX)}
+        if clash := axes.keys() & own.keys():
+            raise UserError(f"{clash.pop()} cannot be swept, as the variant '{name}' sets it.")
         chosen |= _check_keys(schema, own, f"{path}, variant '{name}'")
         for label, values in sweep.variants(axes, len(named)).items():
-            found[",".join(filter(None, [name, label]))] = _with_presets(schema, chosen | values)
+            found[",".join(filter(None, [name, label]))] = _with_presets(schema, chosen | values, _config_folders(path))
     return found
 
 

@@ -91,8 +91,10 @@ class Store(Protocol):
 def _write_listing(path: Path, split: str, cases: Sequence[Case], scans: Store) -> None:
     listed = {case.name: {"content": scans.content_digest(case.name)} for case in cases}
     if path.stem == "test":
-        # Results name their input files, so they are out of date when those move.
-        listed = {name: entry | {"stamp": scans.record(name)["stamp"]} for name, entry in listed.items()}
+        # Results name their input files, so they are out of date when those move; and intervals count patients.
+        listed = {
+            name: own | {key: scans.record(name)[key] for key in ("stamp", "patient")} for name, own in listed.items()
+        }
     write_json(path, {"split": split, "cases": listed})
 
 

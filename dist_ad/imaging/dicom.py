@@ -17,16 +17,18 @@ from dist_ad.errors import UserError, reading
 from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
-# pydicom quotes odd values in its warnings, and those may be names or birth dates.
-warnings.filterwarnings("ignore", module="pydicom")
+# Both quote odd values in their warnings, and those may be names or birth dates.
+warnings.filterwarnings("ignore", module="pydicom|highdicom")
 
 MANY_FILES = 5000
 IMAGES, MASKS = ("PT", "CT"), ("RTSTRUCT", "SEG")
 _SERIES_TAGS = [
     *("SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "FrameOfReferenceUID", "PatientID", "SeriesNumber"),
     *("SeriesDate", "StudyDate", "Modality", "ImageType", "CorrectedImage", "AttenuationCorrected", "Units"),
-    *("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence", "SOPClassUID"),
+    *("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence", "SOPClassUID", "ManufacturerModelName"),
 ]
+#: The ManufacturerModelName of the files that we write.
+OUR_NAME = "dist_ad"
 #: Screen captures, such as dose reports and fused views, which carry the modality of their study.
 _SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"
 

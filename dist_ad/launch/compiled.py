@@ -2,34 +2,35 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dist_ad.errors import Interrupted
 from dist_ad.files import replacing
 
 
-def _save(file: Path) -> None:
-    import torch
-
-    if "torch._inductor.codecache" in sys.modules and (artifacts := torch.compiler.save_cache_artifacts()):
-        with replacing(file) as draft:
-            draft.write_bytes(artifacts[0])
+def _graphs_so_far() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
 
 
 @contextmanager
-def kept_in(folder: Path, stage: str, writes: bool) -> Iterator[None]:
-    """One file a stage, written whole: ranks that share PyTorch's own cache over a network trip over each other."""
+def kept_in(folder: Path, name: str, writes: bool) -> Iterator[None]:
+    """One file, written whole: ranks that share PyTorch's own cache over a network trip over each other.
+
+    It is written when the work is stopped, and removed when the work is finished.
+    """
     import torch
 
-    file = folder / f"{stage}-{torch.__version__}.bin"
-    if file.is_file():
+    file, before = folder / f"{name}-{torch.__version__}.bin", _graphs_so_far()
+    with suppress(FileNotFoundError):
         torch.compiler.load_cache_artifacts(file.read_bytes())
     try:
         yield
     except Interrupted:
-        if writes:
-            _save(file)
+        if writes and _graphs_so_far() > before and (artifacts := torch.compiler.save_cache_artifacts()):
+            with replacing(file) as draft:
+                draft.write_bytes(artifacts[0])
         raise
     if writes:
-        _save(file)
+        file.unlink(missing_ok=True)

@@ -91,9 +91,7 @@ def launch(job: str, overrides: Sequence[str], dry_run: bool = False, wait: bool
         code = plan.freeze()
         for unit in plan.units.values():
             unit.publish()
-        if plan.comparison and plan.to_do():
-            for ending in (".html", ".csv"):
-                plan.comparison.with_suffix(ending).unlink(missing_ok=True)
+        plan.withdraw_leftovers()
         if on_slurm:
             slurm.submit(plan, code, records)
         elif exit_status := run_locally(plan, code, records):

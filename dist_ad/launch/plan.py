@@ -15,7 +15,7 @@ from dist_ad.config.load import JOBS, PACKAGE, bundled
 from dist_ad.config.pet import absent_from_pet
 from dist_ad.errors import UserError
 from dist_ad.files import digest, digest_path, read_json, replacing, write_json, write_text
-from dist_ad.launch.run_folder import RunFolder
+from dist_ad.launch.run_folder import RunFolder, set_aside
 from dist_ad.stage import Stage
 
 PLAN = "plan.json"
@@ -105,6 +105,14 @@ class Plan:
     def comparison(self) -> Path | None:
         """The page in which a study ends."""
         return None if "" in self.runs else self.root / COMPARISON
+
+    def withdraw_leftovers(self) -> None:
+        """What an earlier launch published, and this one might not replace. Its study may have had other variants."""
+        for run in self.runs.values():
+            if "embed" not in run.stages:
+                set_aside(run.root / "embedding.json")
+        for ending in (".html", ".csv"):
+            set_aside((self.root / COMPARISON).with_suffix(ending))
 
     def compare_if_finished(self) -> str | None:
         """Whichever of a study's jobs ends last finds every result there. Returns the main figures as text."""

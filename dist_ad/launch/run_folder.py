@@ -25,6 +25,16 @@ def _link(link: Path, target: Path) -> None:
         draft.symlink_to(os.path.relpath(target, link.parent))
 
 
+def set_aside(result: Path) -> None:
+    """Not deleted: it may be the only copy, if stages/ has been cleared."""
+    if result.is_symlink():
+        result.unlink()
+    elif result.exists():
+        kept = result.parent / "earlier" / f"{digest_path(result)[:8]}-{result.name}"
+        kept.parent.mkdir(exist_ok=True)
+        remove(result) if kept.exists() else result.rename(kept)
+
+
 class RunFolder:
     def __init__(self, root: Path, shared: Path, settings: JobSettings, stages: Sequence[Stage]) -> None:
         """`root` gets the results. `shared` holds the stages' work, for all the variants of a sweep."""
@@ -80,23 +90,14 @@ class RunFolder:
             if name in LINKED:
                 _link(target, source)
             elif not target.exists() or digest_path(target) != digest_path(source):
-                self._set_aside(target)
+                set_aside(target)
                 with replacing(target) as draft:
                     (shutil.copytree if source.is_dir() else shutil.copyfile)(source, draft)
-
-    def _set_aside(self, result: Path) -> None:
-        """Not deleted: it may be the only copy, if stages/ has been cleared."""
-        if result.is_symlink():
-            result.unlink()
-        elif result.exists():
-            kept = self.root / "earlier" / f"{digest_path(result)[:8]}-{result.name}"
-            kept.parent.mkdir(exist_ok=True)
-            remove(result) if kept.exists() else result.rename(kept)
 
     def withdraw(self, stage: Stage) -> None:
         """Take away results of other settings, so that nobody mistakes them for this launch's."""
         for name in stage.publishes:
-            self._set_aside(self.root / name)
+            set_aside(self.root / name)
 
     def claim(self) -> None:
         """Make the folder a run, unless that would overwrite someone's files."""
@@ -109,6 +110,7 @@ class RunFolder:
                 "sweep",
                 "comparison.html",
                 "comparison.csv",
+                "embedding.json",
                 *published,
             ):
                 if (self.shared / name).exists():

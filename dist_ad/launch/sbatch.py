@@ -67,7 +67,7 @@ def parameters(
     for variant in variants:
         wanted |= {key: max(value, wanted.get(key, 0)) for key, value in resources(variant, stage).items()}
     ranks, cpus = wanted["ranks_per_node"], wanted.get("cpus_per_rank")
-    wants_gpu = stage.parallel and job.runtime.device != "cpu" and site.gpu_request != "none"
+    wants_gpu = (stage.parallel or stage.uses_device) and job.runtime.device != "cpu" and site.gpu_request != "none"
     elsewhere = not wants_gpu and site.cpu_partition
     name = site.cpu_partition if elsewhere else site.partition or os.environ.get("SBATCH_PARTITION")
     partition = queue.partition(name) if queue.is_set_up() else queue.Partition()

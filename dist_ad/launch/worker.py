@@ -46,7 +46,7 @@ def run_unit(unit: Unit, title: str, world: "World") -> None:
             started, interrupted = time.monotonic(), False
             try:
                 if stage.parallel or world.is_main:
-                    with compiled.kept_in(run.shared / "compiled", stage.name, writes=world.is_main):
+                    with compiled.kept_in(run.shared / "compiled", context.out.name, writes=world.is_main):
                         pkgutil.resolve_name(stage.function)(context)
             except Interrupted:
                 interrupted = True

@@ -101,7 +101,9 @@ class Device:
             if isinstance(module, Block):
                 module.recompute = self.activation_checkpointing
                 if self.compile:
-                    module.compile(dynamic=False, mode="reduce-overhead" if self.graphs and training else None)
+                    # Recomputing would replay a graph whose earlier results are still wanted.
+                    in_graphs = self.graphs and training and not module.recompute
+                    module.compile(dynamic=False, mode="reduce-overhead" if in_graphs else None)
         return network
 
     def fast(self, function: F) -> F:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from dist_ad.config.load import build, parse_overrides
 from dist_ad.config.oct import DetectOptions
@@ -11,13 +12,20 @@ from dist_ad.distributed import world
 from dist_ad.errors import raise_for_failed_cases
 from dist_ad.models.description import read_kind
 from dist_ad.models.runtime import Device
-from dist_ad.oct.detector import detector_class
+from dist_ad.oct.detector import Detector, detector_class
 from dist_ad.oct.examine import BATCH, examine
 from dist_ad.oct.results import Results
 from dist_ad.oct.scan import Entry
 from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
+
+
+def load(model: Path, overrides: Sequence[str]) -> tuple[Detector, dict[str, Any], DetectOptions]:
+    """The model, its description, and its own options as the user has changed them."""
+    detector, description = detector_class(read_kind(model)).load(model)
+    own = {key: description[key] for key in ("threshold", "pixel_threshold")}
+    return detector, description, build(DetectOptions, own | parse_overrides(DetectOptions, overrides))
 
 
 def detect(
@@ -27,9 +35,7 @@ def detect(
     overrides: Sequence[str] = (),
     on_failures: Callable[[dict[str, str]], None] = raise_for_failed_cases,
 ) -> Results:
-    detector, description = detector_class(read_kind(model)).load(model)
-    own = {key: description[key] for key in ("threshold", "pixel_threshold")}
-    options, ranks = build(DetectOptions, own | parse_overrides(DetectOptions, overrides)), world.current()
+    (detector, description, options), ranks = load(model, overrides), world.current()
     if ranks.is_main:
         Results.prepare(out, options.model_dump(mode="json", exclude={"runtime"}) | {"model": description}, entries)
     ranks.barrier()

@@ -12,6 +12,7 @@ from skimage.metrics import structural_similarity
 from torch import Tensor
 
 from dist_ad.config.oct import BaselineSettings, FeaturesSettings, VqganSettings
+from dist_ad.errors import UserError
 from dist_ad.models.baselines import build_baseline
 from dist_ad.models.folder import Model
 from dist_ad.models.runtime import Device
@@ -48,6 +49,11 @@ class Detector(Model, ABC):
 
     @abstractmethod
     def conclude(self, scan: BScan, view: Any, output: Any) -> Finding: ...
+
+    def finding(self, scan: BScan, view: Any, output: Any) -> Finding:
+        if not np.isfinite((found := self.conclude(scan, view, output)).score):
+            raise UserError("The model gave a score that is not finite. Try runtime.precision=fp32.")
+        return found
 
 
 class Reconstructing(Detector):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
 import torch
 
 from dist_ad.distributed import stop
@@ -34,10 +33,7 @@ def examine(
         return scan, detector.view(scan)
 
     def finish(entry: Entry, scan: BScan, view: Any, output: Any) -> None:
-        finding = detector.conclude(scan, view, output)
-        if not np.isfinite(finding.score):
-            raise UserError("The model gave a score that is not finite. Try runtime.precision=fp32.")
-        use(entry, scan, finding)
+        use(entry, scan, detector.finding(scan, view, output))
 
     def gather(jobs: Sequence[tuple[Entry, Future[Any]]], are_last: bool) -> list[tuple[Entry, Any]]:
         done = []

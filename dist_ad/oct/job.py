@@ -30,7 +30,13 @@ def _features(job: FeaturesJob, planning: Planning) -> list[Stage]:
     check, backbone = partial(backbone_weights, job.backbone.network, job.backbone.weights), f"backbone/{WEIGHTS}"
     return [
         Stage("backbone", f"{TRAINING}:backbone", planning.settings("backbone"), check=check),
-        Stage("memory", f"{TRAINING}:memory", planning.settings("seed", "memory"), ("resample/train", backbone)),
+        Stage(
+            "memory",
+            f"{TRAINING}:memory",
+            planning.settings("seed", "memory"),
+            ("resample/train", backbone),
+            uses_device=True,
+        ),
         Stage(
             "outline",
             f"{TRAINING}:outline",
@@ -61,13 +67,13 @@ def stages(job: VqganJob | FeaturesJob | BaselineJob) -> list[Stage]:
     ending = planning.reporting(PREPARING, FINDING)
     if isinstance(job, VqganJob) and job.embed:
         needs = next(stage.needs for stage in ending if stage.name == "detect")
-        ending.append(Stage("embed", f"{FINDING}:embed", {}, needs, ("embedding.json",)))
+        ending.append(Stage("embed", f"{FINDING}:embed", {}, needs, ("embedding.json",), uses_device=True))
     calibrating = planning.settings("calibration", detector=job.detector.model_dump(mode="json"), about=planning.about)
     listings, weights = ("shard/train.json", "shard/val.json"), [f"{stage.name}/{WEIGHTS}" for stage in networks]
     return [
         *planning.sharding(PREPARING, {"modality": "oct"}, partial(_check_source, job)),
         Stage("resample", f"{PREPARING}:resample", view, listings, parallel=True),
         *networks,
-        Stage("calibrate", f"{FINDING}:calibrate", calibrating, (*listings, *weights), publishes=("model",)),
+        Stage("calibrate", f"{FINDING}:calibrate", calibrating, (*listings, *weights), ("model",), uses_device=True),
         *ending,
     ]

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from dist_ad.config.pet import PetJobSettings
 from dist_ad.data.splits import Case, assign_splits
-from dist_ad.errors import refuse_or_skip
+from dist_ad.errors import UserError, refuse_or_skip
 from dist_ad.imaging.tracers import tracer_name
-from dist_ad.pet.scan import Study
+from dist_ad.pet.scan import Scan, Study
 from dist_ad.pet.store import find_cases
 
 
@@ -20,6 +20,12 @@ def other_tracer(stated: str | None, expected: str | None, key: str) -> str | No
     if stated and expected and stated != tracer_name(expected):
         return f"Its tracer is {stated}, and the model's is {expected}. If one is wrong, set {key}=, or use a manifest."
     return None
+
+
+def check_tracer(scan: Scan, expected: str | None) -> Scan:
+    if cause := other_tracer(scan.notes.get("tracer"), expected, "tracer"):
+        raise UserError(cause)
+    return scan
 
 
 def usable(job: PetJobSettings, studies: Sequence[Study], failures: dict[str, str]) -> list[Study]:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dist_ad.config.load import build, flatten, parse_overrides
 from dist_ad.config.pet import DetectOptions, Growing, Sampling
@@ -16,12 +16,13 @@ from dist_ad.files import array_digest
 from dist_ad.imaging.volume import Volume
 from dist_ad.models.description import read_kind
 from dist_ad.models.runtime import Device
-from dist_ad.pet.cohort import other_tracer
+from dist_ad.pet.cohort import check_tracer
 from dist_ad.pet.detector import detector_class
+from dist_ad.pet.lesion_slices import lesion_slices
 from dist_ad.pet.lesions import measure, segment
 from dist_ad.pet.model import Maps, PetModel
 from dist_ad.pet.overview import overview_png
-from dist_ad.pet.results import Results
+from dist_ad.pet.results import OVERVIEW, SLICES, Results
 from dist_ad.pet.scan import BODY_SUV, Scan, Study
 from dist_ad.progress import Progress
 
@@ -56,10 +57,7 @@ def examine_studies(
             return None
 
     def read(study: Study) -> Scan:
-        scan = study.read(needs_mask=False)
-        if cause := other_tracer(scan.notes.get("tracer"), tracer, "tracer"):
-            raise UserError(cause)
-        return scan
+        return check_tracer(study.read(needs_mask=False), tracer)
 
     def finish(study: Study, scan: Scan | None, maps: Maps | None) -> None:
         if scan and maps and team.is_main:
@@ -80,13 +78,17 @@ def examine_studies(
     return conclude(failures, progress.done < len(mine), ranks)
 
 
-def _save(results: Results, threshold: float, growing: Growing, study: Study, scan: Scan, maps: Maps) -> None:
-    mask = segment(maps.score, threshold, scan.suv, maps.healed, growing)
-    table = measure(mask, scan.suv, maps.score)
+def coverage_and_warnings(scan: Scan, maps: Maps) -> tuple[float, list[str]]:
     assessed_share = float(maps.assessed[scan.suv.voxels > BODY_SUV].mean())
     warnings = [*scan.notes.get("warnings", ()), *maps.warnings]
     if assessed_share < 0.99:
         warnings.append(f"{1 - assessed_share:.0%} of the body is outside the field of view, and was not assessed.")
+    return assessed_share, warnings
+
+
+def _save(results: Results, threshold: float, growing: Growing, study: Study, scan: Scan, maps: Maps) -> None:
+    mask = segment(maps.score, threshold, scan.suv, maps.healed, growing)
+    table, (assessed_share, warnings) = measure(mask, scan.suv, maps.score), coverage_and_warnings(scan, maps)
     for warning in warnings:
         log.warning(f"{study.name}: {warning}")
     result = {
@@ -106,16 +108,23 @@ def _save(results: Results, threshold: float, growing: Growing, study: Study, sc
     }
     arrays = {"anomaly": maps.score, "mask": mask, "healed": maps.healed, "assessed": maps.assessed}
     volumes = {name: Volume(voxels, scan.suv.affine) for name, voxels in arrays.items()}
-    results.write(result, volumes, overview_png(scan, volumes, threshold))
+    pictures = {OVERVIEW: overview_png(scan, volumes, threshold)}
+    pictures |= {SLICES: lesion_slices(volumes | {"suv": scan.suv}, table, threshold)} if table else {}
+    results.write(result, volumes, pictures)
+
+
+def load(model: Path, overrides: Sequence[str]) -> tuple[PetModel, dict[str, Any], DetectOptions]:
+    """The model, its description, and its own options as the user has changed them."""
+    detector, description = detector_class(read_kind(model)).load(model)
+    own = flatten({"sampling": description["settings"].get("sampling", {}), "threshold": description["threshold"]})
+    own["tracer"] = description.get("tracer")
+    return detector, description, build(DetectOptions, own | parse_overrides(DetectOptions, overrides))
 
 
 def detect(
     model: Path, studies: Sequence[Study], out: Path, overrides: Sequence[str] = (), run: Path | None = None
 ) -> Results:
-    detector, description = detector_class(read_kind(model)).load(model)
-    own = flatten({"sampling": description["settings"].get("sampling", {}), "threshold": description["threshold"]})
-    own["tracer"] = description.get("tracer")
-    options, ranks = build(DetectOptions, own | parse_overrides(DetectOptions, overrides)), world.current()
+    (detector, description, options), ranks = load(model, overrides), world.current()
     device, growing = Device.choose(options.runtime), detector.settings.growing
     if ranks.is_main:
         recipe = options.model_dump(mode="json", exclude={"runtime", "tracer"})

@@ -1,7 +1,8 @@
 """The trained PET/CT model: three networks and an atlas, which turn a scan into an anomaly map."""
 
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ def build_performer(settings: DetectorSettings) -> Performer:
 class Detector(PetModel):
     KIND, SETTINGS = "pet_performer", DetectorSettings
     settings: DetectorSettings
+    healed_folder: Path | None = None
 
     def __init__(self, settings: DetectorSettings) -> None:
         super().__init__(settings)
@@ -43,6 +45,10 @@ class Detector(PetModel):
     @staticmethod
     def settings_of(description: dict[str, Any]) -> dict[str, Any]:
         return flatten(description["settings"]) | absent_from_pet(description["format_version"])
+
+    def ready(self, device: Device, run: Path | None = None) -> Self:
+        self.healed_folder = run and run / "healed" / weights_digest(self.performer.state_dict())
+        return super().ready(device)
 
     def tokenise(self, suv: Tensor, ct: Tensor | None) -> tuple[Tensor, Tensor | None]:
         def tokens(vqgan: Vqgan3d, modality: str, values: Tensor) -> Tensor:
@@ -86,7 +92,7 @@ class Detector(PetModel):
             healing = partial(self._heal, tokens, ct, marked, seeds, sampling.block, mine, device)
             if self.healed_folder and team.size == 1:
                 given = [case, None if ct is None else ct.tolist(), sampling.model_dump(exclude={"decodes"})]
-                file = self.healed_folder / weights_digest(self.performer.state_dict()) / f"{digest(given)}.safetensors"
+                file = self.healed_folder / f"{digest(given)}.safetensors"
                 healing = partial(kept, file, healing)
             sequences = healing().to(tokens.device)
             samples = reconstruct(self.pet_vqgan, sequences, seeds[mine], sampling.decodes)

@@ -8,7 +8,6 @@ import numpy as np
 
 from dist_ad.config.pet import Growing
 from dist_ad.distributed import stop
-from dist_ad.errors import UserError
 from dist_ad.evaluation.intervals import case_figures, precision_interval, ratio_interval
 from dist_ad.evaluation.metrics import PooledPrecision, dice, mean
 from dist_ad.files import digest
@@ -58,19 +57,12 @@ def _lesion_figures(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def evaluate(results: Results, studies: Sequence[Study]) -> dict[str, Any]:
     """Dice is the mean over scans with lesions. The other figures cover every scan that has a label."""
-    by_input = {(study.source, study.stamp): study for study in studies}
-    growing, every = Growing(**results.recipe["growing"]), results.all()
+    growing, every = Growing(**results.recipe["growing"]), results.with_inputs(studies)
     ours, baseline, curves = PooledPrecision(), PooledPrecision(), []
     cases: list[dict[str, Any]] = []
-    if unmatched := [result for result in every if (result["source"], result["stamp"]) not in by_input]:
-        raise UserError(
-            f"The input of {unmatched[0]['case']} ({unmatched[0]['source']}) is not among the given scans, or its "
-            "files have changed. Give the folder that was scored, or run 'dist-ad detect' on it again."
-        )
     with Progress("evaluate", len(every)) as progress:
-        for result in stop.between(every):
-            study, name = by_input[result["source"], result["stamp"]], result["case"]
-            scan = study.read()
+        for result, study in stop.between(every):
+            name, scan = result["case"], study.read()
             if scan.mask is not None or study.normal:
                 score, mask, patient = (
                     results.voxels(name, "anomaly"),

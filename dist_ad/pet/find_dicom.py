@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from dist_ad.imaging.dicom import MASKS, Series
+from dist_ad.imaging.dicom import MASKS, OUR_NAME, Series
 from dist_ad.imaging.dicom_masks import frames_of, referenced_series
 from dist_ad.pet.inputs import Inputs
 
@@ -59,12 +59,14 @@ def ambiguity(candidates: Sequence[Series], what: str, column: str) -> str | Non
 
 
 def same_frame(visit: Sequence[Series], *images: Series | None) -> list[Series]:
-    """The masks that were drawn on one of `images`, or at least in its coordinates."""
+    """The masks that were drawn on one of `images`, or at least in its coordinates. Our own are no truth."""
     known = {uid for one in images if one for uid in (one.uid, str(one.header.get("FrameOfReferenceUID") or one.uid))}
     return [
         one
         for one in visit
-        if one.modality in MASKS and known & (referenced_series(one.header) | frames_of(one.header))
+        if one.modality in MASKS
+        and one.header.get("ManufacturerModelName") != OUR_NAME
+        and known & (referenced_series(one.header) | frames_of(one.header))
     ]
 
 

@@ -87,5 +87,5 @@ def stages(job: PetJob | BaselineJob) -> list[Stage]:
         *making,
         Stage("sample", f"{FINDING}:sample", scoring, ("shard/val.json", *networks), parallel=True),
         Stage("calibrate", f"{FINDING}:calibrate", calibrating, (*LISTINGS, "sample/maps", *networks), ("model",)),
-        *planning.reporting(PREPARING, FINDING),
+        *planning.reporting(PREPARING, FINDING, needs_ct=job.use_ct, tracer=job.data.tracer),
     ]

@@ -77,9 +77,17 @@ def _sphere(spacing_mm: np.ndarray, subdivisions: int = 7) -> np.ndarray:
     return inside.reshape([n for half in halves for n in (2 * half + 1, subdivisions)]).mean((1, 3, 5))
 
 
+def numbered(mask: np.ndarray, score: np.ndarray) -> np.ndarray:
+    """The connected parts of `mask`, from 1 for that with the highest score."""
+    parts, count = ndimage.label(mask, TOUCHING)
+    peaks = np.zeros(count)
+    np.maximum.at(peaks, parts[mask] - 1, score[mask])
+    return np.append(0, 1 + (-peaks).argsort(kind="stable").argsort()).astype(parts.dtype)[parts]
+
+
 def measure(mask: np.ndarray, suv: Volume, score: np.ndarray) -> list[dict[str, float]]:
     """A row of COLUMNS for each connected part of `mask`, the highest score first."""
-    lesions, _ = ndimage.label(mask, TOUCHING)
+    lesions = numbered(mask, score)
     sphere, rows = _sphere(suv.grid.spacing_mm), []
     for number, tight in enumerate(ndimage.find_objects(lesions), 1):
         box = widen(tight, [side // 2 for side in sphere.shape])
@@ -90,7 +98,7 @@ def measure(mask: np.ndarray, suv: Volume, score: np.ndarray) -> list[dict[str, 
         figures = (uptake[inside].max(), mean, (sums / weights).max(), volume_ml, mean * volume_ml, *centre)
         values = (*figures, score[box][inside].max())
         rows.append({name: round(float(value), 4) for name, value in zip(COLUMNS[1:], values, strict=True)})
-    return [{"lesion": n} | row for n, row in enumerate(sorted(rows, key=lambda row: -row["score"]), 1)]
+    return [{"lesion": n} | row for n, row in enumerate(rows, 1)]
 
 
 def match(mask: np.ndarray, truth: np.ndarray, suv: Volume) -> tuple[list[dict[str, float]], int]:

@@ -36,15 +36,12 @@ class Maps:
 
 
 class PetModel(Model, ABC):
-    healed_folder: Path | None = None
-
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
         self.template = build_template(settings)
 
     def ready(self, device: Device, run: Path | None = None) -> Self:
-        """For scoring alone. `run` is the folder that a job's stages share."""
-        self.healed_folder = run and run / "healed"
+        """For scoring alone. `run` is a folder in which to keep work for a job's other variants."""
         # Autocast would convert these weights in each of healing's thousands of steps.
         for module in self.modules() if device.bf16 else ():
             if isinstance(module, torch.nn.Linear):

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from dist_ad.data.results import ResultsFolder
+from dist_ad.errors import UserError
 from dist_ad.files import array_digest, write_csv
 from dist_ad.imaging.nifti import read_nifti, write_nifti
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet import lesions
 from dist_ad.pet.scan import Study
 
-OVERVIEW = "overview.png"
+OVERVIEW, SLICES = "overview.png", "lesions.jpg"
 SCORE_COLUMNS = ("case", "source", "score", "flagged", "lesions", "tumour_volume_ml", "tlg", "assessed_share")
 
 
@@ -20,12 +21,23 @@ class Results(ResultsFolder):
     def is_done(self, study: Study) -> bool:
         return self.holds(study, lambda: array_digest(study.read(needs_mask=False).suv.voxels))
 
-    def write(self, result: Mapping[str, Any], volumes: Mapping[str, Volume], overview_png: bytes) -> None:
+    def write(self, result: Mapping[str, Any], volumes: Mapping[str, Volume], pictures: Mapping[str, bytes]) -> None:
         with self.writing(result) as folder:
             write_csv(folder / "lesions.csv", lesions.COLUMNS, result["lesion_table"])
-            (folder / OVERVIEW).write_bytes(overview_png)
+            for name, content in pictures.items():
+                (folder / name).write_bytes(content)
             for name, volume in volumes.items():
                 write_nifti(folder / f"{name}.nii.gz", volume)
+
+    def with_inputs(self, studies: Sequence[Study]) -> list[tuple[dict[str, Any], Study]]:
+        """Every result, with the study that it came from."""
+        by_input, every = {(study.source, study.stamp): study for study in studies}, self.all()
+        if unmatched := [result for result in every if (result["source"], result["stamp"]) not in by_input]:
+            raise UserError(
+                f"The input of {unmatched[0]['case']} ({unmatched[0]['source']}) is not among the given scans, or its "
+                "files have changed. Give the folder that was scored, or run 'dist-ad detect' on it again."
+            )
+        return [(result, by_input[result["source"], result["stamp"]]) for result in every]
 
     def voxels(self, case: str, name: str) -> np.ndarray:
         return read_nifti(self.root / case / f"{name}.nii.gz").voxels

@@ -1,50 +1,72 @@
 """A report as one HTML file that needs no network."""
 
 import base64
-import mimetypes
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader
+from PIL import Image
 
 from dist_ad import __version__
+from dist_ad.errors import reading
 from dist_ad.files import TEXT, replacing
 
-#: The cases after these are rows of a table, so that the page stays small.
-MOST_PICTURES = 300
+#: Past either limit a case is only a row of the table, so that the page stays quick and can be sent on.
+MOST_CARDS, MOST_PICTURE_BYTES = 300, 20 << 20
 
 
 @dataclass(frozen=True)
 class CaseCard:
     name: str
     flagged: bool
+    #: The columns of the ranking. Every case has the same.
     facts: Mapping[str, str]
+    source: str
     warnings: Sequence[str]
     table: Sequence[Mapping[str, str]]
-    picture: Path
+    pictures: Sequence[Path]
 
 
 def _data_url(picture: Path) -> str:
-    return f"data:{mimetypes.guess_type(picture)[0]};base64,{base64.b64encode(picture.read_bytes()).decode()}"
+    with reading(picture, "picture"):
+        content = io.BytesIO(picture.read_bytes())
+        if picture.suffix != ".jpg":
+            Image.open(content).convert("RGB").save(content := io.BytesIO(), "jpeg", quality=85, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _with_pictures(cases: Sequence[CaseCard]) -> Iterator[tuple[CaseCard, list[str]]]:
+    room = MOST_PICTURE_BYTES
+    for case in cases[:MOST_CARDS]:
+        urls = [_data_url(picture) for picture in case.pictures if picture.is_file()]
+        if (room := room - sum(map(len, urls))) < 0:
+            return
+        yield case, urls
 
 
 def render(template: str, path: Path, **values: object) -> None:
     environment = Environment(loader=PackageLoader("dist_ad.report", "."), autoescape=True)
-    environment.filters["inline"] = _data_url
     with replacing(path) as draft:
         environment.get_template(template).stream(version=__version__, **values).dump(str(draft), **TEXT)
 
 
+def provenance(model: Mapping[str, Any]) -> dict[str, str]:
+    made = f"{model['kind']}, by dist_ad {model['dist_ad']}"
+    return {"Model": made, "Trained on": model["trained_on"], "Weights": model["weights_digest"]}
+
+
 def write_page(
-    path: Path, title: str, sections: Mapping[str, Mapping[str, str]], legend: str, cases: Sequence[CaseCard]
+    path: Path,
+    title: str,
+    sections: Mapping[str, Mapping[str, str]],
+    metrics: Mapping[str, Any],
+    legend: str,
+    cases: Sequence[CaseCard],
 ) -> None:
-    render(
-        "page.html.jinja",
-        path,
-        title=title,
-        sections=sections,
-        legend=legend,
-        cases=cases[:MOST_PICTURES],
-        others=cases[MOST_PICTURES:],
-    )
+    from dist_ad.report.curves import curves, data_url
+
+    values = {"curves": data_url(lambda: curves({"": metrics})), "cards": list(_with_pictures(cases))}
+    render("page.html.jinja", path, title=title, sections=sections, legend=legend, cases=cases, **values)

@@ -86,12 +86,15 @@ class Planning:
             Stage("shard", f"{module}:shard", splitting, ("phantoms/scans",)),
         ]
 
-    def reporting(self, preparing: str, finding: str) -> list[Stage]:
-        """The stages after calibration. The first need of `detect` lists the scans to test on."""
+    def reporting(self, preparing: str, finding: str, **suitable: Any) -> list[Stage]:
+        """The stages after calibration. The first need of `detect` lists the scans to test on.
+
+        `suitable` are the settings that decide which external scans can be used.
+        """
         data, graph, tested = self.every["data"], [], "shard/test.json"
         if external := data["external"]:
             source = data["phantoms"] if external == PHANTOMS else _source_stamp(self.job, "external")
-            own = {"source": source, "skip_bad_cases": data["skip_bad_cases"]}
+            own = {"source": source, "skip_bad_cases": data["skip_bad_cases"]} | suitable
             graph.append(Stage("external", f"{preparing}:external", own, ("shard/train.json", "shard/val.json")))
             tested = "external/test.json"
         results = "detect/detections"

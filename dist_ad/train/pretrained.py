@@ -2,14 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Callable
-from functools import partial
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import get_args
 from urllib.request import urlopen
 
+from dist_ad.config.oct import Backbone, BackboneName
 from dist_ad.errors import UserError
 from dist_ad.files import replacing
 
+ALEXNET, VGG = "alexnet", "vgg16.tv_in1k"
+FOLDER_VARIABLE = "DIST_AD_WEIGHTS"
 ALEXNET_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 ALEXNET_SHA256_START = "7be5be79"
 
@@ -36,23 +40,60 @@ def _alexnet() -> Path:
     return path
 
 
-def _find(key: str, local_file: str | None, download: Callable[[], Path], what: str, advice: str = "") -> Path:
+def _file_name(name: str) -> str:
+    return f"{name}.pth" if name == ALEXNET else f"{name}.safetensors"
+
+
+def _obtain(name: str) -> Path:
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        if not (path := Path(folder, _file_name(name))).is_file():
+            raise UserError(f"{FOLDER_VARIABLE} has no {path.name}. Add it with 'dist-ad fetch {name} --to {folder}'.")
+        return path
+    return _download(name)
+
+
+def _download(name: str) -> Path:
+    try:
+        return _alexnet() if name == ALEXNET else _timm(name)
+    except Exception as error:  # Each HTTP client has its own errors.
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"The weights of {name} could not be downloaded ({cause}).") from error
+
+
+def _find(key: str, local_file: str | None, name: str, advice: str = "") -> Path:
     if local_file:
         if not Path(local_file).is_file():
             raise UserError(f"{key}: there is no file {local_file}.")
         return Path(local_file)
     try:
-        return download()
-    except Exception as error:  # Each HTTP client has its own errors.
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{what} could not be downloaded ({cause}). Set {key}=FILE to a copy{advice}.") from error
+        return _obtain(name)
+    except UserError as error:
+        raise UserError(f"{error} See 'dist-ad fetch --help', or set {key}=FILE to a copy{advice}.") from error
 
 
 def lpips_weights(network: str, local_file: str | None) -> Path:
-    download, other = (partial(_timm, "vgg16.tv_in1k"), "alex") if network == "vgg" else (_alexnet, "vgg")
-    advice = f", or try lpips.network={other}, which comes from another site"
-    return _find("lpips.weights", local_file, download, f"The '{network}' weights for LPIPS", advice)
+    name, other = (VGG, "alex") if network == "vgg" else (ALEXNET, "vgg")
+    return _find("lpips.weights", local_file, name, f", or try lpips.network={other}, which comes from another site")
 
 
 def backbone_weights(network: str, local_file: str | None) -> Path:
-    return _find("backbone.weights", local_file, partial(_timm, network), f"The weights of timm/{network}")
+    return _find("backbone.weights", local_file, network)
+
+
+def fetch(names: Sequence[str], folder: Path | None) -> Iterator[Path]:
+    """Into this user's caches, and into `folder`. Without names, all that the built-in jobs use."""
+    known, failures = [ALEXNET, VGG, *get_args(BackboneName)], []
+    if unknown := set(names) - set(known):
+        raise UserError(f"There are no weights named '{unknown.pop()}'. Choose from: {', '.join(known)}.")
+    for name in names or [ALEXNET, VGG, Backbone().network]:
+        try:
+            path = _download(name)
+        except UserError as error:
+            failures.append(str(error))
+            continue
+        if folder:
+            with replacing(copy := folder / _file_name(name)) as draft:
+                shutil.copyfile(path, draft)
+        yield copy if folder else path
+    if failures:
+        raise UserError("\n".join(failures))

@@ -47,6 +47,16 @@ def test_every_study_shares_the_stages_that_it_can(tmp_path, size):
     assert found == STUDIES
 
 
+def test_external_scans_are_chosen_for_each_model_and_a_variants_key_is_not_swept(tmp_path):
+    variants = load_variants(
+        "pet_ladder", ["data.source=phantoms", "data.external=phantoms", "variants=transformer,ct"]
+    )
+    settings = [only(s for s in _stages(job) if s.name == "external").settings for job in variants.values()]
+    assert settings[0] != settings[1]
+    with pytest.raises(UserError, match="cannot be swept"):
+        load_variants("pet_ladder", ["sweep.score.kind=tail,kde"])
+
+
 def test_a_variant_outranks_the_command_line_and_keys_reach_the_jobs_that_have_them():
     variants = load_variants("pet_ladder", ["sampling.sequences=7", "variants=kde,ct"])
     assert {label: job.sampling.sequences for label, job in variants.items()} == {"ct": 1, "kde": 7}
@@ -70,6 +80,7 @@ def test_a_variant_outranks_the_command_line_and_keys_reach_the_jobs_that_have_t
         ([{"name": "a"}, {"name": "A"}], "name of its own"),
         ([{"name": "a", "runtime": {"device": "cpu"}}], "same for all"),
         ([{"name": "a", "performer": {"training": {"micro_batch_size": 1}}}], "same for all"),
+        ([{"name": "a"}, {"name": "b", "job": "oct_vqgan"}], "PET and OCT"),
         ([{"name": "a", "sead": 1}], "variant 'a': unknown key 'sead'"),
     ],
 )
@@ -134,6 +145,7 @@ def test_an_external_set_may_not_hold_training_scans(pet_study, tmp_path):
     scans = only(pet_study[0].glob("stages/phantoms-*/scans"))
     done = dist_ad("launch", *TINY, f"run_dir={run}", f"data.external={scans}", status=1)
     assert "data.external holds 7 training or validation scan(s)" in done.stderr
+    assert not (run / "comparison.csv").exists() and only(run.glob("earlier/*-comparison.csv"))
 
 
 def test_names_stay_text_and_a_users_file_is_never_replaced(pet_study, tmp_path):

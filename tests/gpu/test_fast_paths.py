@@ -6,15 +6,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from dist_ad.bench import workloads
+from dist_ad.config.load import load_job
 from dist_ad.config.networks import VqganNetwork
 from dist_ad.data.order import global_batch
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
+from dist_ad.pet.detector import Detector
 from dist_ad.pet.heal import heal
 from dist_ad.pet.performer_task import PerformerTask
 from dist_ad.train.loop import build_engine, take_step
 from tests.models.test_performer import build
-from tests.support import tiny_job
+from tests.support import TINY, TINY_OCT, tiny_job
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -37,7 +40,31 @@ def test_healing(options):
 
 
 @every_fast_path
-def test_training_with_accumulation_and_new_features(options):
+@torch.no_grad()
+def test_healings_logits_in_bf16(options):
+    job, (tokens, ct) = tiny_job(), torch.randint(16, (2, 1, 96)).cuda()
+    detector = Detector(job.detector).cuda()
+    expected, device = detector.performer(tokens, ct)[0, [0, 9, 95]], replace(GPU, bf16=True, compile=True, **options)
+    with device.autocast():
+        performer = detector.ready(device).performer
+        cache, runs = performer.start(ct, 1, device), performer.inputs(tokens).split([1, 9, 86], 1)
+        assert_close(torch.cat([performer.extend(run, cache).clone() for run in runs]), expected, atol=0.1, rtol=0)
+
+
+@every_fast_path
+@pytest.mark.parametrize(("work", "job"), [(workloads.vqgan3d_step, TINY), (workloads.vqgan2d_step, TINY_OCT)])
+def test_vqgan_steps_in_bf16(options, work, job):
+    def losses(device):
+        torch.manual_seed(0)
+        step = work(load_job(*job), device).run
+        return [step()["loss/total"].item() for _ in range(5)]
+
+    assert losses(replace(GPU, bf16=True, compile=True, **options)) == pytest.approx(losses(GPU), rel=0.1)
+
+
+@every_fast_path
+@pytest.mark.parametrize("bf16", [False, True])
+def test_training_with_accumulation_and_new_features(options, bf16):
     job, batches = tiny_job(), torch.randint(16, (8, 2, 2, 2, 96)).cuda()
 
     def losses(device):
@@ -48,7 +75,8 @@ def test_training_with_accumulation_and_new_features(options):
             parts = [({"pet": pet, "ct": ct}, draws[n::2]) for n, (pet, ct) in enumerate(halves)]
             yield take_step(engine, parts, step, len(batches))["loss/total"].item()
 
-    assert list(losses(replace(GPU, compile=True, **options))) == pytest.approx(list(losses(GPU)), rel=1e-3)
+    found = list(losses(replace(GPU, bf16=bf16, compile=True, **options)))
+    assert found == pytest.approx(list(losses(GPU)), rel=2e-2 if bf16 else 1e-3)
 
 
 @torch.no_grad()

@@ -55,7 +55,8 @@ def test_tensorboard_and_the_report_show_the_run(demo_run):
         assert events.Scalars("validation/loss/pixel")[-1].value < 0.015, "the encoder has collapsed"
     assert common | {"tokens/marked_share"} <= set(board(only(run.glob("tensorboard/performer-*"))).Tags()["scalars"])
     page = (run / "report.html").read_text()
-    assert page.count("data:image/png") == 8 and "upper bound" in page and "synthetic phantoms" in page
+    assert page.count("<article") == 8 < page.count("data:image/jpeg") and "data:image/png" in page
+    assert "upper bound" in page and "synthetic phantoms" in page
 
 
 @pytest.mark.parametrize("rule", ["normal", "unlabelled"])

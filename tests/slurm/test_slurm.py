@@ -177,6 +177,12 @@ def test_a_sweep_runs_as_arrays_and_a_failed_variant_spares_the_other(prepared):
     assert read_json(only(run.glob("sweep/*/metrics.json")))["scans"] == 3
 
 
+def test_a_studys_last_job_writes_its_comparison(prepared):
+    dist_ad("launch", *TINY, "cluster=slurm", f"run_dir={prepared}", "sweep.growing.basis=none,suv")
+    wait_until((prepared / "comparison.html").exists, 300)
+    assert len(read_csv(prepared / "comparison.csv")) == 2
+
+
 def test_a_refused_stage_leaves_nothing_in_the_queue(run):
     done = dist_ad("launch", *TWO_NODES, f"run_dir={run}", "resources.detect.memory_gb_per_rank=9999", status=1)
     assert "SLURM refused the stage detect" in done.stderr

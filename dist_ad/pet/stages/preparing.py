@@ -69,6 +69,10 @@ def _into_store(context: Context, source: Path) -> tuple[list[Study], ScanStore,
     return studies, ScanStore(root), failures
 
 
+def _other_tracers(scans: ScanStore, names: list[str], tracer: str) -> dict[str, str]:
+    return {name: cause for name in names if (cause := other_tracer(scans.tracer(name), tracer, "data.tracer"))}
+
+
 def external(context: Context) -> None:
     job = context.settings
     source = Path(str(job.data.external))
@@ -77,16 +81,17 @@ def external(context: Context) -> None:
     studies, scans, failures = _into_store(context, source)
     own, trained = open_split(context.inputs["shard/train.json"])
     seen = [own.case(name) for name in (*trained, *open_split(context.inputs["shard/val.json"])[1])]
+    tracer = model_tracer(job.data.tracer, map(own.tracer, trained))
+    failures |= _other_tracers(scans, [study.name for study in studies if study.name not in failures], tracer)
     write_external_listing(context.out, [scans.case(s.name) for s in usable(job, studies, failures)], scans, seen)
 
 
 def shard(context: Context) -> None:
     job = context.settings
     studies, scans, failures = _into_store(context, context.inputs.get("phantoms/scans") or Path(job.data.source))
-    stated = {study.name: scans.tracer(study.name) for study in studies if study.name not in failures}
-    training = [stated.get(study.name) for study in studies if study.split in (None, "train")]
-    tracer = model_tracer(job.data.tracer, training)
-    failures |= {name: cause for name, own in stated.items() if (cause := other_tracer(own, tracer, "data.tracer"))}
+    readable = [study for study in studies if study.name not in failures]
+    tracer = model_tracer(job.data.tracer, (scans.tracer(s.name) for s in readable if s.split in (None, "train")))
+    failures |= _other_tracers(scans, [study.name for study in readable], tracer)
     cases = [scans.case(study.name) for study in usable(job, studies, failures)]
     splits = assign_splits(cases, job.data.val_share, job.data.test_share)
     splits["train"] = _training_cases(splits["train"], job)
