@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -12,6 +13,7 @@ import torch
 from dist_ad.config.load import modality_of
 from dist_ad.data.volume_store import is_store as is_pet_store
 from dist_ad.errors import UserError
+from dist_ad.imaging.oct_files import check_shape, standardised
 from dist_ad.imaging.volume import Volume
 from dist_ad.models.description import read_kind
 from dist_ad.models.runtime import Device
@@ -99,7 +101,9 @@ class PetModel:
 
     @staticmethod
     def read(source: AnyPath) -> Scans[Scan]:
-        return Scans({study.name: study.read for study in pet_store.find_cases(Path(source))})
+        return Scans(
+            {study.name: partial(study.read, needs_mask=False) for study in pet_store.find_cases(Path(source))}
+        )
 
     def score(self, scan: Scan | AnyPath) -> PetResult:
         scan, options = scan if isinstance(scan, Scan) else self.read(scan).only(), self._options
@@ -123,9 +127,10 @@ class OctModel:
     @torch.no_grad()
     def score(self, scan: BScan | np.ndarray | AnyPath) -> OctResult:
         if isinstance(scan, np.ndarray):
-            if scan.ndim != 2 or scan.dtype != np.uint8:
-                raise UserError(f"A B-scan is a 2D array of uint8, and this one is {scan.ndim}D {scan.dtype}.")
-            scan = BScan(scan)
+            if scan.ndim != 2:
+                raise UserError(f"A B-scan is a 2D array, and this one is {scan.ndim}D.")
+            check_shape("The array", 1, *scan.shape)
+            scan = BScan(standardised([scan], "The array")[0])
         scan = scan if isinstance(scan, BScan) else self.read(scan).only()
         view = self._detector.view(scan)
         with self._device.autocast():

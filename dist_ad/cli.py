@@ -232,7 +232,7 @@ def evaluate(out: Detections, source: Source) -> None:
     metrics = _part(kind, "evaluate:evaluate")(results, _part(kind, "store:find_cases")(source))
     if not (figures := summary(metrics, _part(kind, "evaluate:TITLES"))):
         raise UserError(f"No scan in {source} has a mask or a class, so there is nothing to compare with.")
-    write_json(out / "metrics.json", {"data": str(source.absolute())} | metrics)
+    write_json(out / "metrics.json", {"data": str(source.absolute()), "results": results.digest()} | metrics)
     for title, value in figures.items():
         print(f"{value}  {title}")
 
@@ -244,6 +244,9 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
 
     kind, results = _results(out / "detections" if (out / "plan.json").is_file() else out)
     metrics = read_json(out / "metrics.json") if (out / "metrics.json").is_file() else {}
+    if "results" in metrics and metrics["results"] != results.digest():
+        print("Scans have been scored since 'evaluate', so its figures are left out. Run it again.", file=sys.stderr)
+        metrics = {}
     _part(kind, "report:write_report")(out / "report.html", results, metrics)
     print(f"Report: {out / 'report.html'}")
 

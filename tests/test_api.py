@@ -37,14 +37,14 @@ def test_a_pet_scan_gets_what_detect_wrote_from_a_store_a_path_or_arrays(tiny_ru
 def test_a_b_scan_gets_what_detect_wrote(tiny_oct_run):
     model, store = load_model(tiny_oct_run / "model", FP32), open_store(only(tiny_oct_run.glob("stages/b-scans-*")))
     row = read_csv(tiny_oct_run / "detections/scores.csv")[0]
-    for given in (store[row["case"]], store[row["case"]].pixels, row["source"]):
+    for given in (store[row["case"]], store[row["case"]].pixels / 255, row["source"]):
         result = model.score(given)
         assert result.score == pytest.approx(float(row["score"]), rel=1e-4) and result.flagged == int(row["flagged"])
         np.testing.assert_allclose(
             result.map, tifffile.imread(tiny_oct_run / "detections" / row["case"] / "anomaly.tif"), atol=1e-4
         )
-    with pytest.raises(UserError, match="uint8"):
-        model.score(np.zeros((64, 64)))
+    with pytest.raises(UserError, match="2D array"):
+        model.score(np.zeros((64, 64, 3)))
 
 
 def test_the_manuals_example_runs(tiny_run, tmp_path, monkeypatch, capsys):

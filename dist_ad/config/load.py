@@ -1,6 +1,7 @@
 """Builds settings from layers: defaults, the size and method presets, the site, the job file, then `key=value`."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -88,9 +89,13 @@ def _check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
 def read_yaml(path: Path) -> Flat:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file.")
+    if octal := re.search(rb"(?m)^[^#\n]*?(\w+): +0\d+\s*(#|$)", path.read_bytes()):
+        raise UserError(f"{path}: YAML would change the value of '{octal[1].decode()}', which starts with 0. Quote it.")
     try:
         tree = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError, RecursionError, OSError) as error:
+    except OmegaConfBaseException as error:
+        raise UserError(f"{path} has a value that cannot be worked out: {error}") from error
+    except (yaml.YAMLError, ValueError, RecursionError, OSError) as error:
         raise UserError(f"{path} is not valid YAML in UTF-8: {error}") from error
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold 'key: value' lines.")
@@ -173,15 +178,25 @@ def _site_profile(schema: type[JobSettings], cluster: str, configs: Sequence[Pat
     raise UserError(f"cluster: '{cluster}' is not auto, local, slurm, a file, or a site profile ({profiles}).")
 
 
+def _layered(*layers: Flat) -> Flat:
+    """Later layers win. Steps outrank epochs, so a lower layer's steps make way for a higher one's epochs."""
+    merged: Flat = {}
+    for layer in layers:
+        merged |= {
+            key.removesuffix("epochs") + "steps": None
+            for key in layer
+            if key.endswith("training.epochs") and not key.startswith(sweep.PREFIX)
+        } | layer
+    return merged
+
+
 def _with_presets(schema: type[JobSettings], chosen: Flat, configs: Sequence[Path]) -> JobSettings:
     presets: Flat = {}
     for axis in ("size", "method"):
         candidates = (folder / chosen["job"] / axis / f"{chosen.get(axis)}.yaml".lower() for folder in configs)
         if preset := next(filter(Path.is_file, candidates), None):
             presets |= _check_keys(schema, read_yaml(preset), str(preset))
-    # Steps outrank epochs, so a preset's steps must make way for a user's epochs.
-    presets |= {key.removesuffix("epochs") + "steps": None for key in chosen if key.endswith("training.epochs")}
-    return build(schema, presets | _site_profile(schema, str(chosen.get("cluster", "auto")), configs) | chosen)
+    return build(schema, _layered(presets, _site_profile(schema, str(chosen.get("cluster", "auto")), configs), chosen))
 
 
 def _schema(job: Any, origin: str) -> type[JobSettings]:
@@ -219,14 +234,23 @@ def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         given = parse_overrides(schema, [o for o in overrides if o.partition("=")[0] not in {*others, sweep.VARIANTS}])
         if given.get("job", written.get("job")) != written.get("job"):
             raise UserError(f"job: {path} is a {written.get('job')} job. To run another, give its file.")
+        is_resolved = len(base) > 0.8 * len(list(_leaves(schema)))
+        if is_resolved and (changed := [k for k in ("size", "method") if given.get(k, base.get(k)) != base.get(k)]):
+            raise UserError(
+                f"{changed[0]}: {path} spells out every value, so no preset can change it. Launch the job file."
+            )
         # One value on the command line takes a key out of the file's sweep.
-        chosen = {key: value for key, value in base.items() if key.removeprefix(sweep.PREFIX) not in given} | given
+        chosen = _layered(
+            {key: value for key, value in base.items() if key.removeprefix(sweep.PREFIX) not in given}, given
+        )
         axes = {key.removeprefix(sweep.PREFIX): chosen.pop(key) for key in list(chosen) if key.startswith(sweep.PREFIX)}
         if clash := axes.keys() & own.keys():
             raise UserError(f"{clash.pop()} cannot be swept, as the variant '{name}' sets it.")
-        chosen |= _check_keys(schema, own, f"{path}, variant '{name}'")
+        chosen = _layered(chosen, _check_keys(schema, own, f"{path}, variant '{name}'"))
         for label, values in sweep.variants(axes, len(named)).items():
-            found[",".join(filter(None, [name, label]))] = _with_presets(schema, chosen | values, _config_folders(path))
+            found[",".join(filter(None, [name, label]))] = _with_presets(
+                schema, _layered(chosen, values), _config_folders(path)
+            )
     return found
 
 

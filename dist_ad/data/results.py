@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from dist_ad.errors import Interrupted, UserError
-from dist_ad.files import check_format, read_json, remove_drafts, replacing, write_json
+from dist_ad.files import check_format, digest, read_json, remove, remove_drafts, replacing, walk_inputs, write_json
 
 if TYPE_CHECKING:
     from dist_ad.distributed.world import World
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 RECIPE = "detection.json"
 RESULT = "result.json"
+OUR_FILES = ("scores.csv", "volumes.csv", "metrics.json", "report.html")
+SCAN_ENDINGS = (".nii", ".nii.gz", ".dcm", ".jpeg", ".jpg", ".png", ".tif", ".tiff")
 
 
 class Input(Protocol):
@@ -41,8 +43,15 @@ class ResultsFolder:
     def prepare(root: Path, recipe: Mapping[str, Any], cases: Sequence[Input]) -> None:
         recipe = {"format_version": FORMAT_VERSION, **recipe}
         if not (root / RECIPE).is_file():
-            if (root / "scores.csv").exists():
-                raise UserError(f"{root} already holds a scores.csv. Give another folder.")
+            if held := [name for name in (*OUR_FILES, "plan.json") if (root / name).exists()]:
+                raise UserError(f"{root} already holds a {held[0]}. Give another folder.")
+            # A folder of results is passed over in every search for scans.
+            if any(Path(case.source).is_relative_to(root.absolute()) for case in cases) or any(
+                file.name.lower().endswith(SCAN_ENDINGS)
+                for _, files in (walk_inputs(root) if root.is_dir() else ())
+                for file in files
+            ):
+                raise UserError(f"{root} holds scans. Give the results a folder of their own.")
             write_json(root / RECIPE, recipe)
         elif read_json(root / RECIPE) != recipe:
             raise UserError(f"{root} holds results of another model or other settings. Give another folder.")
@@ -72,9 +81,27 @@ class ResultsFolder:
         return [read_json(path) for path in sorted(self.root.glob(f"[!.]*/{RESULT}"))]
 
     def current(self, cases: Sequence[Input]) -> list[dict[str, Any]]:
-        """All but the results for an earlier form of one of `cases`."""
-        stamps = {case.name: case.stamp for case in cases}
-        return [row for row in self.all() if stamps.get(row["case"], row["stamp"]) == row["stamp"]]
+        """Moves aside the results for an earlier form or an earlier name of one of `cases`, and returns the rest."""
+        stamps, rows, kept = {case.name: case.stamp for case in cases}, self.all(), []
+        sources = {case.name: case.source for case in cases}
+
+        def origin(row: Mapping[str, Any]) -> tuple[str, str, int | None]:
+            return row["source"], row["image"], row.get("frame")
+
+        fresh = {origin(row) for row in rows if stamps.get(row["case"]) == row["stamp"]}
+        for row in rows:
+            if stamps[row["case"]] == row["stamp"] if row["case"] in stamps else origin(row) not in fresh:
+                kept.append(row)
+            # Another scan's result under this name stays, and goes on refusing it.
+            elif sources.get(row["case"], row["source"]) == row["source"]:
+                (aside := self.root / ".outdated" / row["case"]).parent.mkdir(exist_ok=True)
+                remove(aside)
+                (self.root / row["case"]).rename(aside)
+        return kept
+
+    def digest(self) -> str:
+        """Changes when a case is added or scored again."""
+        return digest([(row["case"], row["stamp"]) for row in self.all()])
 
 
 def unfinished(cases: Sequence[In], is_done: Callable[[In], bool], ranks: "World") -> tuple[list[In], dict[str, str]]:

@@ -47,12 +47,21 @@ def _meeting_file(folder: Path) -> Path:
     return folder / f".meeting-{step}.json"
 
 
+def _own_name() -> str:
+    """SLURM's name for a node usually leads to the cluster's own network, but it may be a mere alias."""
+    try:
+        socket.getaddrinfo(name := os.environ["SLURMD_NODENAME"], None)
+    except socket.gaierror:
+        return socket.gethostname()
+    return name
+
+
 def _from_srun(size: int, folder: Path) -> tuple[dict[str, str], int]:
     """Rank 0 finds a free port and leaves its address in `folder`, which all nodes see."""
     rank, file = int(os.environ["SLURM_PROCID"]), _meeting_file(folder)
     if rank == 0:
         one_node = os.environ.get("SLURM_STEP_NUM_NODES") == "1"
-        write_json(file, [LOOPBACK if one_node else os.environ["SLURMD_NODENAME"], free_port()])
+        write_json(file, [LOOPBACK if one_node else _own_name(), free_port()])
     deadline = time.monotonic() + MEETING_PATIENCE_SECONDS
     # Listing the folder, unlike asking for the file, gets past a network file system's cache of missing names.
     while file not in folder.glob(".meeting-*"):

@@ -89,3 +89,9 @@ def case_figures(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
         "dice": mean(dices),
         "dice_interval": ratio_interval(dices, [1] * len(dices), owners),
     }
+
+
+def with_numbered_patients(cases: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a file that is passed on: the digest of a short id could be guessed."""
+    numbers: dict[str, int] = {}
+    return [case | {"patient": numbers.setdefault(case["patient"], len(numbers))} for case in cases]

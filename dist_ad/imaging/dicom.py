@@ -25,7 +25,13 @@ IMAGES, MASKS = ("PT", "CT"), ("RTSTRUCT", "SEG")
 _SERIES_TAGS = [
     *("SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "FrameOfReferenceUID", "PatientID", "SeriesNumber"),
     *("SeriesDate", "StudyDate", "Modality", "ImageType", "CorrectedImage", "AttenuationCorrected", "Units"),
-    *("ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence", "SOPClassUID", "ManufacturerModelName"),
+    *(
+        "ReferencedSeriesSequence",
+        "ReferencedFrameOfReferenceSequence",
+        "SOPClassUID",
+        "ManufacturerModelName",
+        "SeriesType",
+    ),
 ]
 #: The ManufacturerModelName of the files that we write.
 OUR_NAME = "dist_ad"
@@ -92,8 +98,10 @@ def frame_headers(dataset: Dataset) -> Iterator[Dataset]:
 
 def _is_wanted(header: Dataset) -> bool:
     is_picture = str(header.get("SOPClassUID", "")).startswith(_SECONDARY_CAPTURE)
-    kinds = header.get("ImageType") or ()
-    is_projection = any(kind in kinds for kind in ("LOCALIZER", "MIP", "REPROJECTION", "SCREEN SAVE"))
+    lists = [header.get(keyword) or () for keyword in ("ImageType", "SeriesType")]
+    is_projection = any(
+        kind in kinds for kinds in lists for kind in ("LOCALIZER", "MIP", "REPROJECTION", "SCREEN SAVE")
+    )
     return header.get("Modality") in (*IMAGES, *MASKS) and not is_picture and not is_projection
 
 

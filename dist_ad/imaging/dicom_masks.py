@@ -1,5 +1,6 @@
 """Lesion masks from RTSTRUCT and DICOM SEG."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from dist_ad.imaging.volume import Grid, Volume, check_size, transform
 
 #: How far a contour may lie from a slice, as a share of the slice spacing.
 PLANE_TOLERANCE = 0.25
+#: A voxel's centre this near a contour, in voxels, lies on it.
+ON_PATH = 2e-3
+AROUND = [ON_PATH * np.array([np.cos(angle), np.sin(angle)]) for angle in np.pi / 4 * (np.arange(8) + 0.4)]
 
 
 def frames_of(header: Dataset) -> set[str]:
@@ -49,12 +53,25 @@ def _choose(path: Path, structures: Mapping[int, tuple[str, str]], wanted: Seque
     return chosen
 
 
-def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
+def _enclosed(corners: np.ndarray, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Which voxels of a slice lie inside a contour or on it, and which lie on it."""
     from matplotlib.path import Path as Polygon
 
+    first = np.ceil(corners.min(0) - ON_PATH).clip(0, shape).astype(int)
+    last = (np.floor(corners.max(0) + ON_PATH) + 1).clip(0, shape).astype(int)
+    centres, polygon = np.mgrid[first[0] : last[0], first[1] : last[1]].reshape(2, -1).T, Polygon(corners)
+    # A centre is on the path if a point right beside it is inside, and another is not.
+    near = np.array([polygon.contains_points(centres + step) for step in AROUND])
+    inside, on_path = np.zeros((2, *shape), bool)
+    inside[*centres.T], on_path[*centres.T] = near.any(0), near.any(0) & ~near.all(0)
+    return inside, on_path
+
+
+def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
     mask, to_voxels = np.zeros(grid.shape, bool), np.linalg.inv(grid.affine) @ LPS_TO_RAS
+    by_plane = defaultdict(list)
     for contour in contours:
-        if not str(contour.ContourGeometricType).startswith("CLOSED"):
+        if not (kind := str(contour.ContourGeometricType)).startswith("CLOSED"):
             continue
         points = transform(to_voxels, np.array(contour.ContourData, float).reshape(-1, 3))
         plane = round(points[:, 2].mean())
@@ -64,12 +81,17 @@ def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
             raise UnclearMask(
                 f"The contours in {path} do not lie on the slices. Add the series that they were drawn on."
             )
-        first, last = (
-            np.ceil(ends).clip(0, grid.shape[:2]).astype(int) for ends in (points[:, :2].min(0), points[:, :2].max(0))
-        )
-        centres = np.mgrid[first[0] : last[0], first[1] : last[1]].reshape(2, -1).T
-        # A contour inside another is a hole.
-        mask[centres[:, 0], centres[:, 1], plane] ^= Polygon(points[:, :2]).contains_points(centres)
+        by_plane[plane].append((kind.endswith("XOR"), points[:, :2]))
+    for plane, own in by_plane.items():
+        drawn: list[np.ndarray] = []
+        filled = [(exclusive, *_enclosed(corners, grid.shape[:2])) for exclusive, corners in own]
+        for exclusive, inside, on_path in sorted(filled, key=lambda one: -one[1].sum()):
+            # A contour inside another is a hole. Contours that only overlap add up, unless their type says otherwise.
+            is_nested = any((outer >= inside).all() and (outer > inside).any() for outer in drawn)
+            mask[..., plane] = (
+                mask[..., plane] ^ inside if exclusive or is_nested else mask[..., plane] | inside
+            ) | on_path
+            drawn.append(inside)
     return mask
 
 
@@ -91,7 +113,17 @@ def _read_contours(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[st
     return Volume(mask, grid.affine), {name: number in chosen for number, (name, _) in structures.items()}
 
 
-def _read_segments(dataset: Dataset, path: Path, wanted: Sequence[str]) -> tuple[Volume, dict[str, bool]]:
+def _state_spacing(dataset: Dataset, grid: Grid) -> None:
+    """Empty frames are left out, so without this the gap between two lesions could pass for a slice's thickness."""
+    for shared in dataset.get("SharedFunctionalGroupsSequence", []):
+        for measures in shared.get("PixelMeasuresSequence", []):
+            if not measures.get("SpacingBetweenSlices") and np.allclose(
+                measures.PixelSpacing, grid.spacing_mm[1::-1], rtol=1e-3
+            ):
+                measures.SpacingBetweenSlices = round(float(grid.spacing_mm[2]), 6)
+
+
+def _read_segments(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[str]) -> tuple[Volume, dict[str, bool]]:
     from highdicom.seg import Segmentation
 
     def kind(segment: Dataset) -> str:
@@ -102,8 +134,13 @@ def _read_segments(dataset: Dataset, path: Path, wanted: Sequence[str]) -> tuple
         int(s.SegmentNumber): (str(s.SegmentLabel), kind(s)) for s in dataset.SegmentSequence if s.SegmentNumber
     }
     chosen = _choose(path, structures, wanted)
-    found = Segmentation.from_dataset(dataset, copy=False).get_volume(segment_numbers=chosen)
-    mask = Volume(np.asarray((found.array >= 0.5).any(-1)), LPS_TO_RAS @ found.affine)
+    _state_spacing(dataset, grid)
+    # Apart, each segment would take a volume of its own.
+    combined = dataset.SegmentationType != "FRACTIONAL"
+    found = Segmentation.from_dataset(dataset, copy=False).get_volume(
+        segment_numbers=chosen, combine_segments=combined, skip_overlap_checks=True
+    )
+    mask = Volume(np.asarray(found.array > 0 if combined else (found.array >= 0.5).any(-1)), LPS_TO_RAS @ found.affine)
     return mask, {name: number in chosen for number, (name, _) in structures.items()}
 
 
@@ -112,7 +149,7 @@ def read_dicom_mask(path: Path, grid: Grid, wanted: Sequence[str] = ()) -> tuple
     with reading(path, "RTSTRUCT or DICOM SEG"):
         dataset = read_dataset(path)
         return (
-            _read_segments(dataset, path, wanted)
+            _read_segments(dataset, path, grid, wanted)
             if dataset.Modality == "SEG"
             else _read_contours(dataset, path, grid, wanted)
         )

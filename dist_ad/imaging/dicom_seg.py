@@ -1,11 +1,12 @@
 """Writes numbered lesions as a DICOM SEG on the series that they were found in."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 import highdicom as hd
 import numpy as np
-from pydicom import dcmread
+from pydicom import Dataset, dcmread
 from pydicom.sr.codedict import codes
 
 from dist_ad import __version__
@@ -15,11 +16,13 @@ from dist_ad.imaging.dicom import OUR_NAME, frame_headers
 from dist_ad.imaging.dicom_volume import LPS_TO_RAS
 from dist_ad.imaging.volume import Volume, transform
 
-#: The standard requires these, and lets them be empty. Anonymisers remove them.
-MAY_BE_EMPTY = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex", "AccessionNumber", "ReferringPhysicianName"),
-    *("StudyID", "StudyDate", "StudyTime"),
-)
+#: The standard requires these in these forms, and lets them be empty. Anonymisers remove them, or put in anything.
+MAY_BE_EMPTY = {
+    **dict.fromkeys(("PatientID", "PatientName", "AccessionNumber", "ReferringPhysicianName", "StudyID"), ".*"),
+    **dict.fromkeys(("PatientBirthDate", "StudyDate"), r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])"),
+    "StudyTime": r"\d\d(\d\d(\d\d(\.\d+)?)?)?",
+    "PatientSex": "[MFO]",
+}
 SERIES_NUMBER = 9901
 
 
@@ -29,19 +32,35 @@ def _segment(number: int, label: str) -> hd.seg.SegmentDescription:
     return hd.seg.SegmentDescription(number, label, category, codes.SCT.Lesion, "AUTOMATIC", method)
 
 
+def _tidy(source: Dataset, measures: hd.PixelMeasuresSequence, orientation: Sequence[float]) -> None:
+    """highdicom copies these facts, and refuses what departs from the standard. The geometry is the one measured."""
+    source.decode()
+    source.SpecificCharacterSet = "ISO_IR 192"
+    for keyword, form in MAY_BE_EMPTY.items():
+        if keyword not in source or not re.fullmatch(form, str(source.get(keyword) or "")):
+            setattr(source, keyword, "")
+    source.SliceThickness = source.SpacingBetweenSlices = measures[0].SliceThickness
+    source.ImageOrientationPatient = list(orientation)
+    for shared in source.get("SharedFunctionalGroupsSequence", []):
+        shared.PixelMeasuresSequence = measures
+        shared.PlaneOrientationSequence = hd.PlaneOrientationSequence("PATIENT", orientation)
+
+
 def write_seg(path: Path, lesions: Volume, series: Sequence[Path], model: str) -> None:
     """`lesions` is on the series' own grid, and numbers them from 1."""
-    sources = [dcmread(file, stop_before_pixels=True, force=True) for file in series]
+    sources, folder = [dcmread(file, stop_before_pixels=True, force=True) for file in series], series[0].parent
+    if sources[1:] and "PerFrameFunctionalGroupsSequence" in sources[0]:
+        raise UserError(f"The series in {folder} is in several multi-frame files, and a SEG can be made for one alone.")
+    if missing := [
+        key for key in ("FrameOfReferenceUID", "StudyInstanceUID", "SOPInstanceUID") if not sources[0].get(key)
+    ]:
+        raise UserError(f"The series in {folder} has no {missing[0]}, by which a SEG would refer to it.")
     column_mm, row_mm, slice_mm = lesions.grid.spacing_mm.round(6).tolist()
     measures = hd.PixelMeasuresSequence((row_mm, column_mm), slice_mm, slice_mm)
+    frames = [frame for source in sources for frame in frame_headers(source)]
     for source in sources:
-        for keyword in MAY_BE_EMPTY:
-            source.setdefault(keyword, "")
-        # highdicom copies these, and the slices' positions are more to be trusted.
-        source.SliceThickness = slice_mm
-        for shared in source.get("SharedFunctionalGroupsSequence", []):
-            shared.PixelMeasuresSequence = measures
-    positions = [frame.ImagePositionPatient for source in sources for frame in frame_headers(source)]
+        _tidy(source, measures, list(frames[0].ImageOrientationPatient))
+    positions = [frame.ImagePositionPatient for frame in frames]
     planes = transform(np.linalg.inv(lesions.affine) @ LPS_TO_RAS, np.array(positions, float))[:, 2].round().astype(int)
     # A SEG needs one segment, which is empty where nothing was found.
     count = int(lesions.voxels.max())
@@ -67,6 +86,6 @@ def write_seg(path: Path, lesions: Volume, series: Sequence[Path], model: str) -
     except (AttributeError, ValueError, TypeError, KeyError) as error:
         # Other messages may quote a header's values.
         cause = f": {error}" if isinstance(error, AttributeError) else f" ({type(error).__name__})"
-        raise UserError(f"The headers in {series[0].parent} are not fit for a DICOM SEG to refer to{cause}.") from error
+        raise UserError(f"The headers in {folder} are not fit for a DICOM SEG to refer to{cause}.") from error
     with replacing(path) as draft:
         seg.save_as(draft)

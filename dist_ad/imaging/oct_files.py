@@ -44,7 +44,7 @@ class Stack:
     spacing_mm: Spacing | None = None
 
 
-def _check_shape(path: Path, frames: int, rows: int, columns: int) -> None:
+def check_shape(path: object, frames: int, rows: int, columns: int) -> None:
     if not SIDES[0] <= min(rows, columns) <= max(rows, columns) <= SIDES[1]:
         raise UserError(f"{path} is {columns} x {rows} pixels; each side of a B-scan has {SIDES[0]} to {SIDES[1]}.")
     check_size((columns, rows, frames), path)
@@ -68,12 +68,12 @@ def _read_deep_colour(path: Path, is_mask: bool) -> Stack:
 
 def _read_picture(path: Path, is_mask: bool) -> Stack:
     with Image.open(path, formats=["jpeg", "png", "tiff", "bmp"]) as image:
-        _check_shape(path, _pages(path), image.height, image.width)
+        check_shape(path, _pages(path), image.height, image.width)
         if image.mode.startswith("RGB") and ";16" in str(image.tile[0].args):
             return _read_deep_colour(path, is_mask)
         frames = []
         for page in ImageSequence.Iterator(image) if image.format == "TIFF" else [image]:
-            _check_shape(path, 1, page.height, page.width)
+            check_shape(path, 1, page.height, page.width)
             if page.mode in ("L", "I", "F") or page.mode.startswith("I;16") or (is_mask and page.mode in ("P", "1")):
                 frames.append(np.array(page))
             else:
@@ -99,7 +99,7 @@ def _meta_reader(path: Path) -> tuple[Any, int]:
     columns, rows, *rest = reader.GetSize()
     if len(rest) > 1 or reader.GetNumberOfComponents() > 1:
         raise UserError(f"{path} is not one grey image or volume.")
-    _check_shape(path, math.prod(rest), rows, columns)
+    check_shape(path, math.prod(rest), rows, columns)
     return reader, math.prod(rest)
 
 
@@ -158,7 +158,7 @@ def _read_dicom(path: Path) -> Stack:
 
     dataset = read_dataset(path)
     frames = int(dataset.get("NumberOfFrames") or 1)
-    _check_shape(path, frames, dataset.Rows, dataset.Columns)
+    check_shape(path, frames, dataset.Rows, dataset.Columns)
     values = dataset.pixel_array.reshape(frames, dataset.Rows, dataset.Columns, -1)
     values = values[..., 0] if values.shape[-1] == 1 else values.mean(-1).round().astype(values.dtype)
     if dataset.PhotometricInterpretation == "MONOCHROME1":
@@ -209,9 +209,12 @@ def read_masks(path: Path) -> list[np.ndarray]:
 
 
 def read_scans(path: Path) -> Stack:
-    """In 8 bits, bright on dark."""
     stack = _read(path, is_mask=False)
-    frames = stack.frames
+    return Stack(standardised(stack.frames, path), stack.spacing_mm)
+
+
+def standardised(frames: list[np.ndarray], path: object) -> list[np.ndarray]:
+    """In 8 bits, bright on dark."""
     if any(frame.dtype != np.uint8 for frame in frames):
         if not all(np.isfinite(frame).all() for frame in frames):
             raise UserError(f"{path} holds pixels that are NaN or infinite. Replace them.")
@@ -219,7 +222,7 @@ def read_scans(path: Path) -> Stack:
         # Files of 16 bits often use only 8, 10 or 12 of them.
         span = 1 if high - low <= 1 else max(255, 2 ** math.ceil(math.log2(high - low + 1)) - 1)
         frames = [((frame.astype(np.float32) - low) * (255 / span)).round().astype(np.uint8) for frame in frames]
-    return Stack([255 - frame if _is_dark_on_white(frame) else frame for frame in frames], stack.spacing_mm)
+    return [255 - frame if _is_dark_on_white(frame) else frame for frame in frames]
 
 
 def _is_dark_on_white(frame: np.ndarray) -> bool:

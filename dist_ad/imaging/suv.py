@@ -37,6 +37,8 @@ ENHANCED_UNITS = {
     "g/ml{suvbw}": ("GML", "BW"),
     "{suvbw}g/ml": ("GML", "BW"),
     "g/ml{suvlbm}": ("GML", "LBM"),
+    "g/ml{suvlbm(james128)}": ("GML", "LBMJAMES128"),
+    "g/ml{suvlbm(janma)}": ("GML", "LBMJANMA"),
     "g/ml{suvibw}": ("GML", "IBW"),
     "cm2/ml{suvbsa}": ("CM2ML", "BSA"),
 }
@@ -211,7 +213,7 @@ def _restate_times(header: Dataset) -> None:
 def _as_classic(header: Dataset) -> None:
     """Restate an Enhanced PET frame's units and decay under the keywords of a classic slice."""
     codes = header.get("MeasurementUnitsCodeSequence") or [Dataset()]
-    stated = str(codes[0].get("CodeValue") or header.get("RescaleType") or "")
+    stated = str(codes[0].get("CodeValue") or codes[0].get("LongCodeValue") or header.get("RescaleType") or "")
     header.Units, header.SUVType = ENHANCED_UNITS.get(stated.lower(), (stated.upper()[:16], None))
     if header.DecayCorrected == "NO":
         header.DecayCorrection = "NONE"

@@ -92,7 +92,9 @@ def minutes_in(limit: str) -> int | None:
 
 def partition(names: str | None) -> Partition:
     """What the named partitions, or else the default one, offer."""
-    rows = [line.split("|", 2) for line in command("sinfo", "--noheader", "--all", "--format=%P|%l|%G").splitlines()]
+    lines = command("sinfo", "--noheader", "--all", "--format=%P|%l|%G").splitlines()
+    # With SLURM_CLUSTERS set, a line names the cluster.
+    rows = [line.split("|", 2) for line in lines if "|" in line]
     chosen = [row for row in rows if (row[0].rstrip("*") in names.split(",") if names else row[0].endswith("*"))]
     if names and not chosen:
         known = ", ".join(sorted({row[0].rstrip("*") for row in rows}))

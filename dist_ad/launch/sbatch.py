@@ -109,5 +109,9 @@ def parameters(
         key, equals, value = option.removeprefix("--").partition("=")
         if key in ("comment", "dependency", "array", "signal", "output"):
             raise UserError(f"site.sbatch_options: dist_ad sets --{key} itself.")
+        if key in ("clusters", "cluster"):
+            raise UserError(
+                "site.sbatch_options: set SLURM_CLUSTERS instead, so that status and cancel look there too."
+            )
         further[key] = value if equals else True
     return chosen | {"additional_parameters": further}

@@ -26,7 +26,7 @@ from dist_ad.launch.worker import work
 
 log = logging.getLogger(__name__)
 
-REACHING_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+REACHING_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 
 
 @dataclass

@@ -80,8 +80,9 @@ def _in_manifest(manifest: Path) -> Iterator[Recording]:
         path = row.path("image") or manifest
         if lines.setdefault(path, row.line) != row.line:
             raise row.error(f"{path} is listed in row {lines[path]} too. Keep one.")
+        problem: str | None
         if missing := next((listed for listed in row.paths() if not listed.is_file()), None):
-            header, problem = Header(), str(row.error(f"there is no file {missing}.")) or None
+            header, problem = Header(), str(row.error(f"there is no file {missing}."))
         else:
             header, problem = _header(path) or (Header(), str(row.error(f"{path} holds no B-scans.")))
         name = safe_name([row.cells["case"]] if "case" in row.cells else [*file.parent.parts, file.stem])

@@ -1,6 +1,5 @@
 """Compares the results of `detect` with the scans' labels and masks."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +7,13 @@ import numpy as np
 
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
-from dist_ad.evaluation.intervals import case_figures
-from dist_ad.evaluation.metrics import PooledPrecision, auroc, dice, mean
-from dist_ad.files import array_digest, digest
+from dist_ad.evaluation.intervals import case_figures, with_numbered_patients
+from dist_ad.evaluation.metrics import PooledPrecision, auroc, dice, mean, warn_of_missing
+from dist_ad.files import array_digest
 from dist_ad.oct.results import Results, by_volume, volume_score
 from dist_ad.oct.roi import white_border
 from dist_ad.oct.scan import Entry
 from dist_ad.progress import Progress
-
-log = logging.getLogger(__name__)
 
 CASE_KEYS = ("case", "image", "score", "flagged", "patient", "abnormal", "dice")
 #: What each figure is called when shown to a person.
@@ -78,7 +75,7 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
                     result
                     | {
                         "abnormal": scan.label == "lesions",
-                        "patient": digest(entry.patient),
+                        "patient": entry.patient,
                         "grey": grey,
                         "position": entry.position,
                     }
@@ -92,10 +89,7 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
             elif scan.label == "normal":
                 normal_cases.append(result)
             progress.advance()
-    if len(entries) > len(every):
-        log.warning(
-            f"{len(entries) - len(every)} of the {len(entries)} scans have no result, and are not in the figures."
-        )
+    warn_of_missing(len(every), len(entries))
     # Without a lesion there are no pixel figures, and no need to read these maps.
     for result in stop.between(normal_cases if case_dice else []):
         pixels.add(values := results.map(result["case"]), np.zeros(values.shape, bool))
@@ -113,5 +107,5 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
         "pixel_ap": pixels.value(),
         "dice_by_case": case_dice,
         "recall_and_precision": pixels.curve(),
-        "cases": [{key: row[key] for key in CASE_KEYS} for row in labelled],
+        "cases": with_numbered_patients([{key: row[key] for key in CASE_KEYS} for row in labelled]),
     }

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from os.path import commonpath
+from os.path import commonpath, relpath
 from pathlib import Path
 
 from dist_ad.data.manifest import Row, is_manifest, plain_id, read_manifest
@@ -24,6 +24,8 @@ from dist_ad.pet.scan import Study, read_conversion, read_scan
 log = logging.getLogger(__name__)
 
 NORMAL_FOLDER = "normal"
+#: These hold patients. Any other name might be a patient's, whose visits must stay together.
+CLASS_FOLDER = re.compile(r"(ab)?normal|tumou?rs?|lesions?|(lung.)?cancer|lymphoma|melanoma|diseased?|positive", re.I)
 
 
 def _study(top: str, parts: Sequence[str], source: Path, inputs: Inputs, problem: str | None) -> Study:
@@ -32,7 +34,7 @@ def _study(top: str, parts: Sequence[str], source: Path, inputs: Inputs, problem
     # The split's folder may lie inside a wrapper, or be the source itself. The patient's is the first below it.
     depth = next((n for n, part in enumerate(parts, 1) if part.lower() in SPLIT_WORDS), 0)
     split, below_split = SPLIT_WORDS.get((top, *parts)[depth].lower()), parts[depth:]
-    patient = next((part for part in below_split if part.lower() != NORMAL_FOLDER), "/".join(parts))
+    patient = next((part for part in below_split if not CLASS_FOLDER.fullmatch(part)), "/".join(parts))
     normal = any(part.lower() == NORMAL_FOLDER for part in (top, *parts))
     changes = stamp(inputs.files)
     if inputs.facts or inputs.structures or inputs.mask_problem:
@@ -172,5 +174,10 @@ def discover(source: Path) -> list[Study]:
             f"{source} holds no PET study. Give DICOM files, or for each study a folder with SUV.nii.gz and CT.nii.gz."
         )
     uses = Counter(study.name.lower() for study in studies)
-    named = [s if uses[s.name.lower()] == 1 else replace(s, name=f"{s.name}-{s.stamp[:8]}") for s in studies]
+
+    def told_apart(study: Study) -> Study:
+        mark = study.stamp if study.problem or not study.inputs else digest(relpath(study.inputs.pet[0], source))
+        return replace(study, name=f"{study.name}-{mark[:8]}")
+
+    named = [study if uses[study.name.lower()] == 1 else told_apart(study) for study in studies]
     return sorted(named, key=lambda study: study.name)

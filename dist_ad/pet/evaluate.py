@@ -8,9 +8,9 @@ import numpy as np
 
 from dist_ad.config.pet import Growing
 from dist_ad.distributed import stop
-from dist_ad.evaluation.intervals import case_figures, precision_interval, ratio_interval
-from dist_ad.evaluation.metrics import PooledPrecision, dice, mean
-from dist_ad.files import digest
+from dist_ad.errors import UserError
+from dist_ad.evaluation.intervals import case_figures, precision_interval, ratio_interval, with_numbered_patients
+from dist_ad.evaluation.metrics import PooledPrecision, dice, mean, warn_of_missing
 from dist_ad.pet.lesions import dice_by_threshold, match
 from dist_ad.pet.results import Results
 from dist_ad.pet.scan import Study
@@ -57,7 +57,10 @@ def _lesion_figures(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def evaluate(results: Results, studies: Sequence[Study]) -> dict[str, Any]:
     """Dice is the mean over scans with lesions. The other figures cover every scan that has a label."""
-    growing, every = Growing(**results.recipe["growing"]), results.with_inputs(studies)
+    growing, (every, unmatched) = Growing(**results.recipe["growing"]), results.with_inputs(studies)
+    if unmatched:
+        raise UserError("{}: {}".format(*min(unmatched.items())))
+    warn_of_missing(len(every), len(studies))
     ours, baseline, curves = PooledPrecision(), PooledPrecision(), []
     cases: list[dict[str, Any]] = []
     with Progress("evaluate", len(every)) as progress:
@@ -67,7 +70,7 @@ def evaluate(results: Results, studies: Sequence[Study]) -> dict[str, Any]:
                 score, mask, patient = (
                     results.voxels(name, "anomaly"),
                     results.voxels(name, "mask") > 0,
-                    digest(study.patient),
+                    study.patient,
                 )
                 truth = np.zeros(score.shape, bool) if scan.mask is None else scan.mask
                 ours.add(score, truth, patient)
@@ -83,6 +86,7 @@ def evaluate(results: Results, studies: Sequence[Study]) -> dict[str, Any]:
     figures = case_figures(cases)
     return {
         "scans": len(every),
+        "scans_without_result": max(0, len(studies) - len(every)),
         "scans_with_lesions": len(flagged[True]),
         "scans_without_lesions": len(flagged[False]),
         "threshold": results.recipe["threshold"],
@@ -96,5 +100,5 @@ def evaluate(results: Results, studies: Sequence[Study]) -> dict[str, Any]:
         "flagged_share_without_lesions": mean(flagged[False]),
         "dice_by_case": {case["case"]: case["dice"] for case in cases if case["abnormal"]},
         "recall_and_precision": ours.curve(),
-        "cases": cases,
+        "cases": with_numbered_patients(cases),
     }

@@ -32,9 +32,10 @@ def export(results: Results, source: Path, folder: Path) -> int:
     """Returns the number of files."""
     if folder.resolve().is_relative_to(results.root.resolve()):
         raise UserError(f"{folder} lies among the results, which hold no patient's identity. Give another folder.")
+    matched, unmatched = results.with_inputs(find_cases(source))
     work = {
         result["case"]: partial(_export, results, result, study, folder / f"{result['case']}.dcm")
-        for result, study in results.with_inputs(find_cases(source))
+        for result, study in matched
     }
-    raise_for_failed_cases(for_each("export", work))
+    raise_for_failed_cases(for_each("export", work) | unmatched)
     return len(work)

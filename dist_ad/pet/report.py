@@ -55,6 +55,7 @@ def write_report(path: Path, results: Results, metrics: dict[str, Any]) -> None:
     figures = summary(metrics, TITLES)
     if figures:
         scans = f"{metrics['scans_with_lesions']} with lesions, {metrics['scans_without_lesions']} without"
+        scans += f"; {missing} more have no result" if (missing := metrics.get("scans_without_result")) else ""
         figures = {"Scans": f"{metrics['data']}: {scans}"} | figures
     ranked = sorted(results.all(), key=lambda result: -result["score"])
     cards = [_card(results, result, metrics.get("dice_by_case", {})) for result in ranked]

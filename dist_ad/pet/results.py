@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from dist_ad.data.results import ResultsFolder
-from dist_ad.errors import UserError
 from dist_ad.files import array_digest, write_csv
 from dist_ad.imaging.nifti import read_nifti, write_nifti
 from dist_ad.imaging.volume import Volume
@@ -29,15 +28,18 @@ class Results(ResultsFolder):
             for name, volume in volumes.items():
                 write_nifti(folder / f"{name}.nii.gz", volume)
 
-    def with_inputs(self, studies: Sequence[Study]) -> list[tuple[dict[str, Any], Study]]:
-        """Every result, with the study that it came from."""
-        by_input, every = {(study.source, study.stamp): study for study in studies}, self.all()
-        if unmatched := [result for result in every if (result["source"], result["stamp"]) not in by_input]:
-            raise UserError(
-                f"The input of {unmatched[0]['case']} ({unmatched[0]['source']}) is not among the given scans, or its "
-                "files have changed. Give the folder that was scored, or run 'dist-ad detect' on it again."
-            )
-        return [(result, by_input[result["source"], result["stamp"]]) for result in every]
+    def with_inputs(self, studies: Sequence[Study]) -> tuple[list[tuple[dict[str, Any], Study]], dict[str, str]]:
+        """Each result with the study that it came from, and the cause for each whose study is not there."""
+        by_input, matched, unmatched = {(study.source, study.stamp): study for study in studies}, [], {}
+        for result in self.all():
+            if study := by_input.get((result["source"], result["stamp"])):
+                matched.append((result, study))
+            else:
+                unmatched[result["case"]] = (
+                    f"Its input ({result['source']}) is not among the given scans, or its files have changed. Give the "
+                    "folder that was scored, run 'dist-ad detect' on it again, or delete that case's results."
+                )
+        return matched, unmatched
 
     def voxels(self, case: str, name: str) -> np.ndarray:
         return read_nifti(self.root / case / f"{name}.nii.gz").voxels

@@ -107,4 +107,11 @@ def assemble(images: Images) -> Scan:
 
 
 def read_scan(inputs: Inputs, needs_mask: bool = True) -> Scan:
-    return assemble(inputs.read(needs_mask))
+    images = inputs.read(needs_mask)
+    try:
+        return assemble(images)
+    except UserError as error:
+        if needs_mask or not images.mask:
+            raise
+        warnings = [*images.notes["warnings"], f"It has no mask. {error}"]
+        return assemble(Images(images.suv, images.ct, None, {**images.notes, "warnings": warnings}))

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from sklearn.metrics import roc_curve
 
 Metrics = Mapping[str, Any]
 COLOURS = {"normal": "#1f77b4", "abnormal": "#ff7f0e", "unknown": "#7a8ca3"}
@@ -30,8 +31,7 @@ def _scores_and_labels(metrics: Metrics) -> tuple[np.ndarray, np.ndarray]:
 
 def roc_points(metrics: Metrics) -> np.ndarray:
     scores, abnormal = _scores_and_labels(metrics)
-    levels = np.unique(-scores, return_inverse=True)[1]
-    return np.array([np.append(0, np.bincount(levels, kind).cumsum() / kind.sum()) for kind in (~abnormal, abnormal)])
+    return np.array(roc_curve(abnormal, scores)[:2])
 
 
 def _lines(axes: Axes, lines: Sequence[np.ndarray | None], **labels: str) -> None:

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -83,3 +84,27 @@ def test_the_manual_names_every_key(job):
     )
     keys = flatten(load_job(job).model_dump())
     assert [key for key in keys if not re.search(rf"[`.]{key.rpartition('.')[2]}`", manual)] == []
+
+
+def test_a_runs_own_config_takes_epochs_and_refuses_another_size(tmp_path):
+    (path := tmp_path / "config.yaml").write_text(
+        yaml.safe_dump(load_job("pet_performer", ["size=small"]).model_dump(mode="json"))
+    )
+    assert load_job(str(path)).performer.training.steps == 4000
+    assert load_job(str(path), ["performer.training.epochs=3"]).performer.training.total_steps(10) == 30
+    with pytest.raises(UserError, match="spells out every value"):
+        load_job(str(path), ["size=paper"])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("site:\n  account: 012345", "Quote it"),
+        ("seed: !!int x", "not valid YAML"),
+        ("run_dir: ${oc.env:NO_SUCH}", "NO_SUCH"),
+    ],
+)
+def test_what_yaml_would_misread_is_named(tmp_path, line, cause):
+    (path := tmp_path / "job.yaml").write_text(f"job: pet_performer\n{line}\n")
+    with pytest.raises(UserError, match=cause):
+        load_job(str(path))

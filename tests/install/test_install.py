@@ -23,7 +23,7 @@ from tests.support import REPOSITORY, TINY, only, read_csv, wait_until
 pytestmark = pytest.mark.install
 
 #: .ci/run, and the tests of the demo, run these.
-RUN_ELSEWHERE = ("make demo", "make test", "source .venv/bin/activate")
+RUN_ELSEWHERE = ("make demo", "make test", "make install && source .venv/bin/activate")
 
 
 def run(command, folder, environment=None):
@@ -104,7 +104,7 @@ def test_the_readmes_commands(installed, tmp_path):
     for command in (shlex.split(line, comments=True) for block in blocks for line in block.splitlines()):
         if command[0] == "tensorboard":
             serves(command, tmp_path, installed)
-        elif shlex.join(command) not in RUN_ELSEWHERE:
+        elif " ".join(command) not in RUN_ELSEWHERE:
             run(command, tmp_path, installed)
     assert [len(read_csv(tmp_path / out / "scores.csv")) for out in ("OUT", "OCT_OUT")] == [1, 4]
     assert (tmp_path / "OUT/report.html").is_file() and only((tmp_path / "SEGS").glob("*.dcm"))

@@ -14,6 +14,7 @@ from scipy.spatial.transform import Rotation
 from dist_ad.errors import UserError
 from dist_ad.evaluation.metrics import dice
 from dist_ad.files import read_json
+from dist_ad.imaging.dicom_masks import read_dicom_mask
 from dist_ad.imaging.nifti import read_nifti, write_nifti
 from dist_ad.imaging.resample import resample, resample_mask
 from dist_ad.imaging.tracers import identify
@@ -332,3 +333,40 @@ def test_a_refused_change_is_not_served_from_the_store_in_its_old_form(tmp_path)
     write_study(tmp_path / "in/a", Scan(Volume(SCAN.suv.voxels * np.nan, CT.affine)))
     shard_pet(tmp_path / "in", tmp_path / "store")
     assert "NaN" in only(find_cases(tmp_path / "store")).problem
+
+
+@pytest.mark.parametrize(
+    ("boxes", "voxels"),
+    [
+        ([(2.5, 5.5, 2.5, 5.5)], 16),
+        ([(5.5, 2.5, 2.5, 5.5)], 16),
+        ([(1, 6, 1, 6), (3, 8, 3, 8)], 41),
+        ([(1, 6, 1, 6), (1, 6, 1, 6)], 25),
+        ([(3, 6, 3, 6), (1, 8, 1, 8)], 40),
+    ],
+    ids=["through centres", "the other way round", "overlapping", "twice", "a hole"],
+)
+def test_contours_include_their_path_and_add_up(tmp_path, boxes, voxels):
+    pet = dicom.slices(SCAN.suv, "PT")
+    dicom.save(tmp_path, [dicom.structure_set(pet, SCAN.suv.affine, {"GTV": [(*box, 5) for box in boxes]})])
+    assert read_dicom_mask(next(tmp_path.iterdir()), SCAN.suv.grid)[0].voxels.sum() == voxels
+
+
+def test_a_seg_that_states_no_slice_spacing_keeps_its_size(tmp_path):
+    mask = np.zeros(SCAN.mask.shape, bool)
+    mask[2:4, 2:4, [5, 15]] = True
+    seg = dicom.segmentation(dicom.slices(SCAN.suv, "PT"), {"Tumour": mask})
+    seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].pop("SpacingBetweenSlices", None)
+    dicom.save(tmp_path, [seg])
+    found = read_dicom_mask(next(tmp_path.iterdir()), SCAN.suv.grid)[0]
+    assert found.voxels.sum() * found.grid.voxel_ml == pytest.approx(8 * SCAN.suv.grid.voxel_ml)
+
+
+def test_a_reprojection_is_no_second_pet_and_visits_keep_their_names(tmp_path):
+    for study in ("1.2.3", "1.2.5"):
+        dicom.save(tmp_path / "p", dicom.slices(SCAN.suv, "PT", StudyInstanceUID=study))
+    dicom.save(tmp_path / "p", dicom.slices(SCAN.suv, "PT", SeriesType=["WHOLE BODY", "REPROJECTION"]))
+    before = [(study.name, study.problem) for study in find_cases(tmp_path)]
+    for file in (tmp_path / "p").iterdir():
+        file.touch()
+    assert [(study.name, None) for study in find_cases(tmp_path)] == before and len(set(before)) == 2

@@ -8,6 +8,7 @@ import pytest
 from scipy import ndimage
 from sklearn.metrics import average_precision_score
 
+from dist_ad import cli
 from dist_ad.data.tar_shards import TarShards
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.errors import UserError
@@ -157,3 +158,21 @@ def test_the_demos_suspects_are_in_the_scans_with_lesions_and_follow_their_warps
     assert (counts[affected] > 0).mean() > 0.8 and counts[~affected].mean() < counts[affected].mean() / 4
     near = ndimage.maximum_filter(masks[:, :1], (1, 1, 3, 3, 3))
     assert (masks[:, 1:] != masks[:, :1]).any() and (masks[:, 1:] & near).sum() > 0.9 * masks[:, 1:].sum()
+
+
+def test_a_renamed_scan_is_counted_once_and_old_figures_are_not_shown_for_new_results(tiny_run, tmp_path, capsys):
+    write_study(tmp_path / "raw/tumour/a", phantom(0, 25, with_lesions=True))
+    model, out = tiny_run / "model", tmp_path / "out"
+    for folder in ("raw", "raw/tumour"):
+        with pytest.raises(UserError, match="holds scans"):
+            detect(model, find_cases(tmp_path / "raw"), tmp_path / folder)
+        results = detect(model, find_cases(tmp_path / folder), out)
+    assert [row["case"] for row in results.all()] == ["a"] and (out / ".outdated/tumour_a/mask.nii.gz").is_file()
+    write_study(tmp_path / "raw/tumour/b", phantom(1, 25, with_lesions=True))
+    assert len({study.patient for study in find_cases(tmp_path / "raw")}) == 2
+    cli.evaluate(out, tmp_path / "raw")
+    cli.report(out)
+    assert "1 more have no result" in (out / "report.html").read_text()
+    detect(model, find_cases(tmp_path / "raw/tumour"), out)
+    cli.report(out)
+    assert "AUPRC" not in (out / "report.html").read_text() and "Run it again" in capsys.readouterr().err

@@ -39,6 +39,7 @@ def test_segments_lie_on_their_source_slices_of_an_oblique_series(tmp_path, kind
     classic = dicom.slices(Volume(np.random.default_rng(0).random((9, 7, 6)), affine), "PT")
     for one in classic if kind == "anonymised" else ():
         del one.PatientBirthDate, one.AccessionNumber, one.StudyID, one.SliceThickness
+        one.PatientSex, one.SpacingBetweenSlices, one.SpecificCharacterSet = "U", -7, ["", "ISO 2022 IR 87"]
     dicom.save(tmp_path / "pet", [dicom.enhanced(classic)] if kind == "enhanced" else classic)
     files = sorted((tmp_path / "pet").iterdir())
     volume, headers = read_series(files)

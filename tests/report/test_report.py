@@ -6,7 +6,6 @@ import subprocess
 import numpy as np
 import pytest
 from PIL import Image
-from sklearn.metrics import roc_curve
 
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet import lesion_slices as slices
@@ -16,16 +15,9 @@ from dist_ad.pet.phantoms import phantom, write_study
 from dist_ad.pet.report import write_report
 from dist_ad.pet.store import find_cases
 from dist_ad.report import page
-from dist_ad.report.curves import roc_points
 from tests.support import read_csv
 
 HOSTILE = '<img src=x onerror="document.title=1">'
-
-
-def test_the_roc_is_scikit_learns():
-    scores, abnormal = np.random.default_rng(0).integers(0, 9, 50), np.arange(50) % 3 == 0
-    cases = [{"score": score, "abnormal": own} for score, own in zip(scores, abnormal, strict=True)]
-    np.testing.assert_allclose(roc_points({"cases": cases}), roc_curve(abnormal, scores, drop_intermediate=False)[:2])
 
 
 @pytest.mark.parametrize("directions", [np.eye(3), -np.eye(3)[:, [2, 0, 1]]])
