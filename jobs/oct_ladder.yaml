@@ -5,7 +5,7 @@ run_dir: runs/oct_ladder
 data:
   source: data/oct
 variants:
-  - {name: vq_gan, method: paper, vqgan: {triplets.enabled: false, loss.roi: 0}}
+  - {name: vq_gan, method: default, score.kind: l1, vqgan: {triplets.enabled: false, loss.roi: 0}}
   - {name: triplet, method: paper, vqgan.loss.roi: 0}
   - {name: roi, method: paper}
   - {name: default, method: default}

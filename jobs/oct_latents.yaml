@@ -7,5 +7,5 @@ data:
 method: paper
 embed: true
 variants:
-  - {name: vq_gan, vqgan: {triplets.enabled: false, loss.roi: 0}}
+  - {name: vq_gan, method: default, score.kind: l1, vqgan: {triplets.enabled: false, loss.roi: 0}}
   - name: paper

@@ -16,11 +16,16 @@ from dist_ad.pet.results import Results
 from dist_ad.pet.scan import Study
 from dist_ad.progress import Progress
 
-#: The kinds of true lesion: for each measure, its unit and its edges.
-KINDS = {"volume_ml": ("ml", (0, 2, 10, np.inf)), "suv_max": ("SUVmax", (0, 4, 8, np.inf))}
+#: The kinds of true lesion: for each measure, how to say it, and its edges.
+KINDS = {"volume_ml": ("{} ml", (0, 2, 10, np.inf)), "suv_max": ("SUVmax {}", (0, 4, 8, np.inf))}
 _BANDS = {
-    f"lesion_sensitivity_{key}_from_{low}": (key, low, high, f"{low} to {high} {unit}".replace("to inf", "or more"))
-    for key, (unit, edges) in KINDS.items()
+    f"lesion_sensitivity_{key}_from_{low}": (
+        key,
+        low,
+        high,
+        name.format(f"{low} to {high}" if high < np.inf else f"over {low}"),
+    )
+    for key, (name, edges) in KINDS.items()
     for low, high in pairwise(edges)
 }
 

@@ -38,7 +38,7 @@ def _lines(axes: Axes, lines: Sequence[np.ndarray | None], **labels: str) -> Non
     for number, line in enumerate(lines):
         x, y = ([], []) if line is None else line
         axes.plot(x, y, color=f"C{number % 10}", linestyle=("-", "--", ":")[number // 10 % 3])
-    axes.set(xlim=(-0.01, 1), ylim=(0, 1.02), **labels)
+    axes.set(xlim=(-0.02, 1.02), ylim=(0, 1.02), **labels)
 
 
 def draw_scores(axes: Axes, metrics: Metrics) -> None:
