@@ -22,7 +22,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def lowered(x: Tensor) -> Tensor:
     """In autocast's type. Autocast would convert it once for each layer that reads it."""
-    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+    kind = "cuda" if x.is_cuda else "cpu"
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
 
 
 class Fusable(nn.Module):

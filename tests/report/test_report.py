@@ -74,12 +74,13 @@ def test_names_stay_text_and_inside_the_folder(awkward):
 def test_a_browser_shows_every_picture_and_runs_nothing(awkward, tmp_path):
     if not (browser := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
-    probe = """<script>Promise.all([...document.images].map(i => (i.loading = "eager", i.decode()))).then(() =>
-        document.body.textContent = `${document.title}|${document.images.length}|${document.body.scrollWidth < 1100}`)
+    # Run at the load event, which waits for every picture that is not lazy.
+    probe = """<script>onload = () => document.body.textContent = [document.title,
+            [...document.images].filter(image => image.naturalWidth).length, document.body.scrollWidth < 1100].join("|")
         </script>"""
-    (tmp_path / "probe.html").write_text((awkward / "report.html").read_text() + probe)
+    (tmp_path / "probe.html").write_text((awkward / "report.html").read_text().replace(' loading="lazy"', "") + probe)
     offline = ["--proxy-server=127.0.0.1:9", "--disable-background-networking", "--disable-component-update"]
-    options = ["--headless", "--no-sandbox", "--disable-gpu", "--window-size=1100,800", "--virtual-time-budget=20000"]
+    options = ["--headless", "--no-sandbox", "--disable-gpu", "--window-size=1100,800"]
     command = [
         browser,
         *options,
