@@ -77,7 +77,7 @@ def write_study(folder: Path, scan: Scan) -> None:
 
 
 def write_phantoms(root: Path, settings: Phantoms, external: bool = False) -> None:
-    """A third of the training scans hold lesions and have no masks. Three in four of the others hold lesions.
+    """A third of the training scans hold lesions and have no masks. Three in four of the other splits' do, with masks.
 
     External ones are as many as the test scans, in larger voxels.
     """
@@ -89,7 +89,7 @@ def write_phantoms(root: Path, settings: Phantoms, external: bool = False) -> No
         scan = phantom(seed_from(split, number), spacing_mm, number % 3 == 0 if training else number % 4 != 3)
         write_study(
             (root if external else root / split) / f"phantom-{split}{number:03d}",
-            Scan(scan.suv, scan.ct) if training else scan,
+            Scan(scan.suv, scan.ct) if training and number % 3 == 0 else scan,
         )
 
     work = {f"{split}{n}": partial(write, split, n) for split, count in counts.items() for n in range(count)}
