@@ -213,7 +213,7 @@ def read_scans(path: Path) -> Stack:
     return Stack(standardised(stack.frames, path), stack.spacing_mm)
 
 
-def standardised(frames: list[np.ndarray], path: object) -> list[np.ndarray]:
+def standardised(frames: Sequence[np.ndarray], path: object) -> list[np.ndarray]:
     """In 8 bits, bright on dark."""
     if any(frame.dtype != np.uint8 for frame in frames):
         if not all(np.isfinite(frame).all() for frame in frames):
