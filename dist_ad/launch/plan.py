@@ -15,11 +15,10 @@ from dist_ad.config.load import JOBS, PACKAGE, bundled
 from dist_ad.config.pet import absent_from_pet
 from dist_ad.errors import UserError
 from dist_ad.files import digest, digest_path, read_json, replacing, write_json, write_text
-from dist_ad.launch.run_folder import RunFolder, set_aside
+from dist_ad.launch.run_folder import COMPARISON, RunFolder, set_aside
 from dist_ad.stage import Stage
 
 PLAN = "plan.json"
-COMPARISON = "comparison.html"
 FORMAT_VERSION = 3
 
 
@@ -104,15 +103,15 @@ class Plan:
     @property
     def comparison(self) -> Path | None:
         """The page in which a study ends."""
-        return None if "" in self.runs else self.root / COMPARISON
+        return None if "" in self.runs else self.root / COMPARISON[0]
 
     def withdraw_leftovers(self) -> None:
         """What an earlier launch published, and this one might not replace. Its study may have had other variants."""
         for run in self.runs.values():
             if "embed" not in run.stages:
                 set_aside(run.root / "embedding.json")
-        for ending in (".html", ".csv"):
-            set_aside((self.root / COMPARISON).with_suffix(ending))
+        for name in COMPARISON:
+            set_aside(self.root / name)
 
     def compare_if_finished(self) -> str | None:
         """Whichever of a study's jobs ends last finds every result there. Returns the main figures as text."""

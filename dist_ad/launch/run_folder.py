@@ -16,6 +16,8 @@ from dist_ad.files import digest, digest_path, read_json, remove, remove_drafts,
 from dist_ad.stage import Stage, StageContext
 
 DONE = "done.json"
+#: A study's page, and its numbers.
+COMPARISON = ("comparison.html", "comparison.csv")
 #: Large outputs appear in the run folder as links; the others as copies, which can be moved elsewhere.
 LINKED = ("detections",)
 
@@ -108,8 +110,7 @@ class RunFolder:
                 "plan.json",
                 "status",
                 "sweep",
-                "comparison.html",
-                "comparison.csv",
+                *COMPARISON,
                 "embedding.json",
                 *published,
             ):

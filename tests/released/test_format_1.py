@@ -1,10 +1,6 @@
 """What commit 66ede87 wrote, from tests/tiny.yaml on four phantoms, still opens and gives the same results."""
 
-import tarfile
-from pathlib import Path
-
 import numpy as np
-import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -15,12 +11,7 @@ from dist_ad.train.checkpoints import newest_checkpoint
 from dist_ad.train.engine import NETWORK, part_of
 from tests.support import maps
 
-
-@pytest.fixture
-def old(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+ARCHIVE = "format-1.tar.xz"
 
 
 def test_the_model_gives_its_maps_again_and_its_results_folder_takes_more(old):

@@ -1,8 +1,6 @@
 """What commit ad1a117 wrote, from the two tiny jobs on phantoms, still opens and gives the same results."""
 
 import json
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,12 +15,7 @@ from dist_ad.pet import detect as pet_detect
 from dist_ad.pet import store as pet_store
 from tests.support import maps
 
-
-@pytest.fixture
-def old(tmp_path):
-    with tarfile.open(Path(__file__).with_name("release-0.2.0.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+ARCHIVE = "release-0.2.0.tar.xz"
 
 
 def test_the_registered_pet_model_gives_its_maps_again(old):
