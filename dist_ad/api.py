@@ -23,8 +23,8 @@ from dist_ad.oct.scan import BScan
 from dist_ad.pet import detect as pet_detect
 from dist_ad.pet import store as pet_store
 from dist_ad.pet.cohort import check_tracer
+from dist_ad.pet.findings import find
 from dist_ad.pet.inputs import Images
-from dist_ad.pet.lesions import measure, segment
 from dist_ad.pet.scan import Scan, assemble
 
 __all__ = [
@@ -108,10 +108,9 @@ class PetModel:
     def score(self, scan: Scan | AnyPath) -> PetResult:
         scan, options = scan if isinstance(scan, Scan) else self.read(scan).only(), self._options
         maps = self._detector.examine(check_tracer(scan, options.tracer), options.sampling, self._device)
-        mask = segment(maps.score, options.threshold, scan.suv, maps.healed, self._detector.settings.growing)
-        arrays = maps.score, mask, maps.healed, maps.assessed, scan.suv.affine
-        lesions, warnings = measure(mask, scan.suv, maps.score), pet_detect.coverage_and_warnings(scan, maps)[1]
-        return PetResult(float(maps.score.max()), bool(lesions), *arrays, lesions, warnings)
+        found = find(scan, maps, options.threshold, self._detector.settings.growing)
+        arrays = maps.score, found.mask, maps.healed, maps.assessed, scan.suv.affine
+        return PetResult(found.score, bool(found.lesions), *arrays, found.lesions, found.warnings)
 
 
 class OctModel:

@@ -80,7 +80,7 @@ class ResultsFolder:
     def all(self) -> list[dict[str, Any]]:
         return [read_json(path) for path in sorted(self.root.glob(f"[!.]*/{RESULT}"))]
 
-    def current(self, cases: Sequence[Input]) -> list[dict[str, Any]]:
+    def retire_outdated(self, cases: Sequence[Input]) -> list[dict[str, Any]]:
         """Moves aside the results for an earlier form or an earlier name of one of `cases`, and returns the rest."""
         stamps, rows, kept = {case.name: case.stamp for case in cases}, self.all(), []
         sources = {case.name: case.source for case in cases}

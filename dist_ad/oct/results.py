@@ -100,7 +100,7 @@ class Results(ResultsFolder):
         }
 
     def write_scores(self, entries: Sequence[Entry]) -> None:
-        current = self.current(entries)
+        current = self.retire_outdated(entries)
         write_csv(self.root / "scores.csv", SCORE_COLUMNS, current)
         # Part of a volume would pass for the whole, with too low a score.
         done, given = {result["case"]: result for result in current}, {entry.volume for entry in entries}

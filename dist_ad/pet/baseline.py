@@ -5,17 +5,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from dist_ad.config.pet import BaselineJob, BaselineSettings, Sampling
-from dist_ad.data.order import Draw
+from dist_ad.config.pet import BaselineSettings, Sampling
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.models.baselines import build_baseline
 from dist_ad.models.runtime import Device
-from dist_ad.pet.augment import augment
 from dist_ad.pet.intensity import to_network, to_suv
 from dist_ad.pet.model import PetModel
-from dist_ad.pet.vqgan_task import coronal
-from dist_ad.train.baseline_task import BaselineTask
-from dist_ad.train.task import Batch
 
 #: Added to the deviation, which is near zero in air.
 LEAST_DEVIATION_SUV = 0.1
@@ -65,20 +60,3 @@ class Baseline(PetModel):
         with device.autocast():
             normal = to_suv(network(torch.stack(channels)[None])[0, 0], intensity)
         return (clipped - normal).clamp(min=0), normal, 0
-
-
-class Task(BaselineTask):
-    def __init__(self, job: BaselineJob, total_steps: int) -> None:
-        super().__init__(job.method, job.baseline, job.field_of_view.shape, len(job.modalities), total_steps)
-        self.job = job
-
-    def images(self, batch: Batch, draws: Sequence[Draw]) -> Tensor:
-        def seen(volume: Tensor, modality: str, draw: Draw) -> Tensor:
-            options = self.job.augmentation, self.job.field_of_view.known_spacing_mm
-            return augment(volume, modality, draw.seed, *options) if self.training else volume.float()
-
-        samples = [[seen(batch[name][n], name, draw) for name in self.job.modalities] for n, draw in enumerate(draws)]
-        return torch.stack([torch.stack(channels) for channels in samples])
-
-    def picture(self, image: Tensor) -> Tensor:
-        return coronal(image)

@@ -18,12 +18,12 @@ from dist_ad.models.description import read_kind
 from dist_ad.models.runtime import Device
 from dist_ad.pet.cohort import check_tracer
 from dist_ad.pet.detector import detector_class
+from dist_ad.pet.findings import find
 from dist_ad.pet.lesion_slices import lesion_slices
-from dist_ad.pet.lesions import measure, segment
 from dist_ad.pet.model import Maps, PetModel
 from dist_ad.pet.overview import overview_png
 from dist_ad.pet.results import OVERVIEW, SLICES, Results
-from dist_ad.pet.scan import BODY_SUV, Scan, Study
+from dist_ad.pet.scan import Scan, Study
 from dist_ad.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -78,35 +78,27 @@ def examine_studies(
     return conclude(failures, progress.done < len(mine), ranks)
 
 
-def coverage_and_warnings(scan: Scan, maps: Maps) -> tuple[float, list[str]]:
-    assessed_share = float(maps.assessed[scan.suv.voxels > BODY_SUV].mean())
-    warnings = [*scan.notes.get("warnings", ()), *maps.warnings]
-    if assessed_share < 0.99:
-        warnings.append(f"{1 - assessed_share:.0%} of the body is outside the field of view, and was not assessed.")
-    return assessed_share, warnings
-
-
 def _save(results: Results, threshold: float, growing: Growing, study: Study, scan: Scan, maps: Maps) -> None:
-    mask = segment(maps.score, threshold, scan.suv, maps.healed, growing)
-    table, (assessed_share, warnings) = measure(mask, scan.suv, maps.score), coverage_and_warnings(scan, maps)
-    for warning in warnings:
+    found = find(scan, maps, threshold, growing)
+    table = found.lesions
+    for warning in found.warnings:
         log.warning(f"{study.name}: {warning}")
     result = {
         "case": study.name,
         "source": study.source,
         "stamp": study.stamp,
         "image": array_digest(scan.suv.voxels),
-        "score": float(maps.score.max()),
-        "flagged": int(mask.any()),
+        "score": found.score,
+        "flagged": int(bool(table)),
         "lesions": len(table),
         "tumour_volume_ml": round(sum(row["volume_ml"] for row in table), 4),
         "tlg": round(sum(row["tlg"] for row in table), 4),
-        "assessed_share": round(assessed_share, 4),
+        "assessed_share": round(found.assessed_share, 4),
         "marked_share": maps.marked_share,
         "lesion_table": table,
-        "notes": {**scan.notes, "warnings": warnings},
+        "notes": {**scan.notes, "warnings": found.warnings},
     }
-    arrays = {"anomaly": maps.score, "mask": mask, "healed": maps.healed, "assessed": maps.assessed}
+    arrays = {"anomaly": maps.score, "mask": found.mask, "healed": maps.healed, "assessed": maps.assessed}
     volumes = {name: Volume(voxels, scan.suv.affine) for name, voxels in arrays.items()}
     pictures = {OVERVIEW: overview_png(scan, volumes, threshold)}
     pictures |= {SLICES: lesion_slices(volumes | {"suv": scan.suv}, table, threshold)} if table else {}
@@ -128,7 +120,7 @@ def detect(
     device, growing = Device.choose(options.runtime), detector.settings.growing
     if ranks.is_main:
         recipe = options.model_dump(mode="json", exclude={"runtime", "tracer"})
-        Results.prepare(out, recipe | {"growing": growing.model_dump(mode="json"), "model": description}, studies)
+        Results.prepare(out, recipe | {"growing": description["settings"]["growing"], "model": description}, studies)
     ranks.barrier()
     results, sampling = Results(out), options.sampling
     each = f", {sampling.sequences}x{sampling.decodes} reconstructions each" * ("sampling" in description["settings"])

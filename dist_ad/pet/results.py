@@ -45,4 +45,4 @@ class Results(ResultsFolder):
         return read_nifti(self.root / case / f"{name}.nii.gz").voxels
 
     def write_scores(self, studies: Sequence[Study]) -> None:
-        write_csv(self.root / "scores.csv", SCORE_COLUMNS, self.current(studies))
+        write_csv(self.root / "scores.csv", SCORE_COLUMNS, self.retire_outdated(studies))

@@ -7,8 +7,9 @@ from dist_ad.distributed import stop, world
 from dist_ad.files import digest
 from dist_ad.models.description import WEIGHTS
 from dist_ad.models.folder import save_weights
-from dist_ad.pet import baseline as baselines
+from dist_ad.pet import baseline_task
 from dist_ad.pet.atlas import MOST_SCANS, Atlas
+from dist_ad.pet.baseline import Moments
 from dist_ad.pet.intensity import to_suv
 from dist_ad.pet.performer_task import PerformerTask
 from dist_ad.pet.samples import Sequences, Volumes
@@ -50,8 +51,8 @@ def baseline(context: StageContext[BaselineJob]) -> None:
     job, training = with_spacing(context), context.settings.baseline.training
     samples, validation = (Volumes(open_views(context, split), job.modalities, job.intensity) for split in SPLITS)
     if job.method != "z_score":
-        fit(context, lambda: baselines.Task(job, training.total_steps(len(samples))), training, samples, validation)
+        fit(context, lambda: baseline_task.Task(job, training.total_steps(len(samples))), training, samples, validation)
     elif world.current().is_main:
-        moments = baselines.Moments(job.field_of_view.shape)
+        moments = Moments(job.field_of_view.shape)
         moments.learn(to_suv(samples[index]["pet"], job.intensity) for index in stop.between(range(len(samples))))
         save_weights(context.out / WEIGHTS, moments.state_dict())
