@@ -1,3 +1,3 @@
 """Unsupervised anomaly detection in medical scans."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -140,6 +140,8 @@ class Suspects(Section):
 class Growing(Section):
     basis: Literal["excess", "suv", "none"] = "excess"
     share_of_peak: float = Field(0.4, gt=0, lt=1)
+    #: A job's default is "interpolated". This one is for models and results that state neither.
+    peak: Literal["interpolated", "voxel"] = "voxel"
     reach_mm: PositiveFloat = 30
     #: It takes in only voxels that score at least this share of the threshold.
     share_of_threshold: Share = 0.5
@@ -224,7 +226,7 @@ class PetJobSettings(JobSettings):
     field_of_view: FieldOfView = FieldOfView()
     intensity: Intensity = Intensity()
     augmentation: Augmentation = Augmentation()
-    growing: Growing = Growing()
+    growing: Growing = Growing(peak="interpolated")
     calibration: Calibration = Calibration()
     resources: PetResources = PetResources()
 

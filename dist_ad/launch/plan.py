@@ -19,7 +19,7 @@ from dist_ad.launch.run_folder import COMPARISON, RunFolder, set_aside
 from dist_ad.stage import Stage
 
 PLAN = "plan.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def run_folder(root: Path) -> Path:

@@ -7,7 +7,7 @@ from dist_ad.config.load import JOBS
 from dist_ad.errors import UserError
 from dist_ad.files import check_format, digest_path, read_json
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
 

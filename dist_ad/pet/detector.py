@@ -108,7 +108,7 @@ class Detector(PetModel):
             return scores
         spacing_mm = self.template.spacing_mm if self.template else settings.field_of_view.known_spacing_mm
         radii = [round(settings.score.outline_mm / side) for side in spacing_mm]
-        return outline(scores, (uptake - healed).relu(), radii, settings.growing.share_of_peak)
+        return outline(scores, (uptake - healed).relu(), radii, settings.growing)
 
 
 def detector_class(kind: str) -> type[PetModel]:

@@ -50,7 +50,7 @@ def _performer(job: PetJob, planning: Planning, volumes: tuple[str, ...]) -> Net
         Stage("performer", f"{TRAINING}:performer", learning, (*tokens,), parallel=True, batch_size=batch_size)
     )
     scoring = settings("sampling", "score", network=planning.every["performer"]["network"])
-    scoring |= {"share_of_peak": job.growing.share_of_peak} if job.score.outline_mm else {}
+    scoring |= {"share_of_peak": job.growing.share_of_peak, "peak": job.growing.peak} if job.score.outline_mm else {}
     return graph, [*[ATLAS] * bool(job.score.atlas_weight), *vqgans, f"performer/{WEIGHTS}"], scoring
 
 

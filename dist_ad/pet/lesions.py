@@ -1,6 +1,7 @@
 """From a map to a mask of lesions, and their figures."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from scipy import ndimage
@@ -10,6 +11,9 @@ from dist_ad.evaluation.calibration import LADDER
 from dist_ad.evaluation.metrics import dice
 from dist_ad.imaging.volume import Volume, transform
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 TOUCHING = np.ones((3, 3, 3), bool)
 #: The radius of SUVpeak's sphere of 1 ml.
 PEAK_RADIUS_MM = (3000 / (4 * np.pi)) ** (1 / 3)
@@ -18,10 +22,27 @@ MOST_DETECTIONS = 500
 COLUMNS = ("lesion", "suv_max", "suv_mean", "suv_peak", "volume_ml", "tlg", "x_mm", "y_mm", "z_mm", "score")
 
 Box = tuple[slice, ...]
+Array = TypeVar("Array", np.ndarray, "Tensor")
 
 
 def widen(box: Box, margins: Sequence[int]) -> Box:
     return tuple(slice(max(0, part.start - by), part.stop + by) for part, by in zip(box, margins, strict=True))
+
+
+def as_peaks(uptake: Array, growing: Growing) -> Array:
+    """How high a lesion reaches whose top lies in each voxel.
+
+    Along each axis, averaging over a voxel takes 1/24 of the second difference from a smooth top, and lying off the
+    voxel's centre takes as much again on average. So the highest voxel is too low, and a share of it outlines too much.
+    """
+    if growing.peak == "voxel":
+        return uptake
+    uptake = uptake.clip(min=0)
+    peaks = uptake + 0
+    for axis in range(3):
+        along = uptake.swapaxes(0, axis)
+        peaks.swapaxes(0, axis)[1:-1] += (2 * along[1:-1] - along[:-2] - along[2:]) / 12
+    return peaks
 
 
 def _grow(
@@ -39,8 +60,9 @@ def _grow(
         if peak <= 0:
             mask[box] |= seed
             continue
+        level = min(peak, growing.share_of_peak * as_peaks(uptake, growing)[seed].max())
         unusual = score[box] >= growing.share_of_threshold * threshold
-        regions, count = ndimage.label((uptake >= growing.share_of_peak * peak) & unusual)
+        regions, count = ndimage.label((uptake >= level) & unusual)
         reached = np.zeros(count + 1, bool)
         reached[regions[seed]] = True
         reached[0] = False

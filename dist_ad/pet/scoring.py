@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_ad.config.pet import Intensity, Score
+from dist_ad.config.pet import Growing, Intensity, Score
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.files import seed_from
 from dist_ad.models.runtime import Device
 from dist_ad.models.vqgan3d import Vqgan3d
 from dist_ad.ops.kde import KERNEL_PEAKS, block_width, kde_score, tail_score
 from dist_ad.pet.intensity import to_suv
+from dist_ad.pet.lesions import as_peaks
 
 
 def reconstruct(vqgan: Vqgan3d, tokens: Tensor, seeds: Sequence[int], decodes: int) -> Tensor:
@@ -40,12 +41,12 @@ def _nearby_peak(values: Tensor, radii: Sequence[int]) -> Tensor:
     return values
 
 
-def outline(scores: Tensor, excess: Tensor, radii: Sequence[int], share_of_peak: float) -> Tensor:
+def outline(scores: Tensor, excess: Tensor, radii: Sequence[int], growing: Growing) -> Tensor:
     """A scanner's blur gives a bright lesion a skirt that outscores the middle of a faint one. This takes the skirt
     away, and evens out the rest towards the lesion's own peak. The highest score hardly changes."""
     top = _nearby_peak(scores, radii)
-    share = excess / (_nearby_peak(excess * (2 * scores > top), radii) + 1e-3)
-    return (top * scores).sqrt() * (5 * (share / share_of_peak - 1)).sigmoid()
+    share = excess / (_nearby_peak(as_peaks(excess, growing) * (2 * scores > top), radii) + 1e-3)
+    return (top * scores).sqrt() * (5 * (share / growing.share_of_peak - 1)).sigmoid()
 
 
 def _score_block(samples: Tensor, suv: Tensor, score: Score, intensity: Intensity) -> tuple[Tensor, Tensor]:

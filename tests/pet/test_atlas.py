@@ -4,6 +4,7 @@ import torch
 from scipy import ndimage
 from torch.testing import assert_close
 
+from dist_ad.config.pet import Growing
 from dist_ad.data.order import Draw
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.atlas import Atlas
@@ -53,7 +54,7 @@ def test_nearby_peaks_are_scipys():
 def test_outlining_ranks_a_faint_lesion_above_a_bright_ones_skirt():
     x = torch.arange(40.0)[:, None, None]
     excess = 12 * (-((x - 10) ** 2) / 6).exp() + 2 * (-((x - 30) ** 2) / 6).exp()
-    outlined = outline(3 * excess, excess, (3, 0, 0), 0.4)[:, 0, 0]
+    outlined = outline(3 * excess, excess, (3, 0, 0), Growing())[:, 0, 0]
     assert excess[13] > excess[30] and outlined[13] < outlined[30] / 2
     assert_close(outlined[[10, 30]], torch.tensor([36.0, 6.0]), rtol=1e-3, atol=0)
 

@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
 from torch.testing import assert_close
 
 from dist_ad.config.pet import Calibration, Growing, Intensity, Score
@@ -9,7 +12,7 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.models.runtime import Device
 from dist_ad.ops import kde
 from dist_ad.pet.calibrate import choose_rule
-from dist_ad.pet.lesions import measure, segment
+from dist_ad.pet.lesions import as_peaks, measure, segment
 from dist_ad.pet.scoring import score_samples
 
 CPU = Device(torch.device("cpu"))
@@ -44,6 +47,30 @@ def test_growing_on_the_excess_stays_out_of_a_hot_neighbour():
     assert grown(basis="excess").tolist() == [9, 10, 11]
     assert grown(basis="excess", share_of_threshold=0).tolist() == [9, 10, 11, 12]
     assert grown(basis="suv", share_of_threshold=0, reach_mm=30).tolist() == list(range(9, 17))
+
+
+@pytest.mark.parametrize("spacing_mm", [(6, 6, 6), (4, 4, 5), (2, 2, 3)])
+def test_the_interpolated_peak_outlines_a_gaussians_true_volume_at_any_voxel_size(spacing_mm):
+    sigma_mm, rng, volumes = 6.5, np.random.default_rng(0), {"voxel": [], "interpolated": []}
+    for _ in range(40):
+        edges = [(np.arange(-10, 11) + rng.random()) * side for side in spacing_mm]
+        x, y, z = np.ix_(*[np.diff(stats.norm.cdf(along, scale=sigma_mm)) for along in edges])
+        suv = Volume(x * y * z, np.diag([*spacing_mm, 1.0]))
+        for peak, found in volumes.items():
+            growing = Growing(peak=peak, share_of_threshold=0)
+            mask = segment(suv.voxels, 0.9 * suv.voxels.max(), suv, 0 * suv.voxels, growing)
+            found.append(mask.sum() * suv.grid.voxel_ml)
+    true_ml = 4 / 3 * np.pi * (sigma_mm * np.sqrt(-2 * np.log(0.4))) ** 3 / 1000
+    error = {peak: abs(np.mean(found) / true_ml - 1) for peak, found in volumes.items()}
+    assert error["interpolated"] < min(0.06, error["voxel"] / 2)
+
+
+@given(st.integers(0, 10**6), st.floats(0.05, 0.95), st.tuples(*[st.integers(1, 6)] * 3))
+def test_a_detection_never_grows_into_nothing(seed, share, shape):
+    suv, healed, score = np.random.default_rng(seed).exponential(size=(3, *shape)) ** 3
+    growing = Growing(peak="interpolated", share_of_peak=share)
+    assert segment(score, 0.99 * score.max(), Volume(suv, np.eye(4)), healed, growing).any()
+    assert_close(as_peaks(torch.from_numpy(suv), growing).numpy(), as_peaks(suv, growing))
 
 
 @pytest.mark.parametrize("kind", ["tail", "kde", "residual"])

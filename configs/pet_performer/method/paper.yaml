@@ -12,4 +12,5 @@ suspects:
   enabled: false
 growing:
   basis: suv
+  peak: voxel
   share_of_threshold: 0
