@@ -21,7 +21,7 @@ def _grid(runs: Sequence[Run], figure: str) -> Figure | None:
     levels = {key: list(dict.fromkeys(choice[key] for choice in choices)) for key in choices[0]}
     (row_key, row_levels), (column_key, column_levels) = levels.items()
     picture = Figure((10, 1.6 + 0.45 * len(row_levels)), layout="constrained")
-    panels = {"Validation": [run.validation for run in runs], "Test": [run.metrics[figure] for run in runs]}
+    panels = {"Validation": [run.validation[figure] for run in runs], "Test": [run.metrics[figure] for run in runs]}
     for axes, (title, values) in zip(picture.subplots(1, 2, sharey=True), panels.items(), strict=True):
         cells = np.full((len(row_levels), len(column_levels)), np.nan)
         for choice, value in zip(choices, values, strict=True):

@@ -35,8 +35,8 @@ def compare(folders: Sequence[Path], page: Path) -> str:
     """Returns the main figures as text."""
     _check_is_ours(page, numbers := page.with_suffix(".csv"))
     runs = read_runs(folders)
-    rows, titles, main = table.rows(runs), table.columns(runs), table.main_figure(runs)
-    own = {f"validation_{main}": f"Validation {'Dice' if runs[0].is_pet else 'AUROC'}"} | titles
+    rows, titles = table.rows(runs), table.columns(runs)
+    own = {f"validation_{figure}": title for figure, title in table.validation_columns(runs).items()} | titles
     paired = {
         f"{figure}_minus_{name}": f"{titles[figure]} minus the {name} row's"
         for figure in table.paired_figures(runs) * (len(runs) > 1)

@@ -12,13 +12,16 @@ from dist_ad.files import read_json
 
 log = logging.getLogger(__name__)
 
+#: Each validation figure's key in a model's `calibration`.
+CALIBRATED = {"dice": "validation_dice", "auroc": "auroc", "pooled_dice": "dice"}
+
 
 @dataclass(frozen=True)
 class Run:
     label: str
     metrics: dict[str, Any]
-    #: The main figure on the validation scans, which is what to choose by.
-    validation: float | None
+    #: What calibration measured on the validation scans, which is what to choose by.
+    validation: dict[str, float | None]
     embedding: list[dict[str, Any]]
 
     @property
@@ -40,7 +43,7 @@ def _read(label: str, folder: Path) -> Run:
         raise UserError(f"{folder} has no figures for each case. Launch it again, or run 'dist-ad evaluate' on it.")
     model = _optional(folder / "model/model.json") or (_optional(folder / "detection.json") or {}).get("model", {})
     calibration = model.get("calibration", {})
-    validation = calibration.get("validation_dice", calibration.get("auroc"))
+    validation = {figure: calibration.get(key) for figure, key in CALIBRATED.items()}
     return Run(label, metrics, validation, _optional(folder / "embedding.json") or [])
 
 

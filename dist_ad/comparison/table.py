@@ -23,6 +23,7 @@ OCT_COLUMNS = {
     "miou": "mIoU",
     "pixel_ap": "Pixel AP",
 }
+VALIDATION_COLUMNS = {"dice": "Dice", "auroc": "AUROC", "pooled_dice": "pooled Dice"}
 REFERENCES = ("previous", "last")
 
 
@@ -33,6 +34,14 @@ def main_figure(runs: Sequence[Run]) -> str:
 def columns(runs: Sequence[Run]) -> dict[str, str]:
     titles = PET_COLUMNS if runs[0].is_pet else OCT_COLUMNS
     return {key: title for key, title in titles.items() if any(run.metrics[key] is not None for run in runs)}
+
+
+def validation_columns(runs: Sequence[Run]) -> dict[str, str]:
+    return {
+        figure: f"Validation {title}"
+        for figure, title in VALIDATION_COLUMNS.items()
+        if figure == main_figure(runs) or any(run.validation[figure] is not None for run in runs)
+    }
 
 
 def _difference(run: Run, other: Run, figure: str) -> Difference | None:
@@ -56,7 +65,8 @@ def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Plain numbers, with None for what could not be measured."""
     table = []
     for number, run in enumerate(runs):
-        row = {"run": run.label, "data": run.metrics["data"], f"validation_{main_figure(runs)}": run.validation}
+        row = {"run": run.label, "data": run.metrics["data"]}
+        row |= {f"validation_{figure}": run.validation[figure] for figure in validation_columns(runs)}
         for key in columns(runs):
             low, high = run.metrics.get(f"{key}_interval") or (None, None)
             row |= {key: run.metrics[key], f"{key}_low": low, f"{key}_high": high}

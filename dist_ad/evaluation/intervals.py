@@ -1,12 +1,13 @@
 """How sure a figure is. Everything here counts patients, since one patient's scans are not independent."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from dist_ad.evaluation.metrics import PooledPrecision, auroc, average_precision, mean, weighted_auroc
+from dist_ad.evaluation.metrics import PooledPrecision, auroc, average_precision, weighted_auroc
 
 RESAMPLES = 2000
 
@@ -34,7 +35,16 @@ def _interval(statistic: Callable[[np.ndarray], float], patients: Sequence[str])
 def ratio_interval(counts: Sequence[float], totals: Sequence[float], patients: Sequence[str]) -> list[float] | None:
     """Of sum(counts) / sum(totals), where each scan has one of each."""
     above, below = np.array(counts), np.array(totals)
-    return _interval(lambda w: w @ above / (w @ below or np.nan), patients) if below.any() else None
+    if len(set(compress(patients, totals))) < 2:
+        return None
+    return _interval(lambda w: w @ above / (w @ below or np.nan), patients)
+
+
+def ratio_figures(
+    name: str, counts: Sequence[float], totals: Sequence[float], patients: Sequence[str]
+) -> dict[str, Any]:
+    value = sum(counts) / sum(totals) if any(totals) else None
+    return {name: value, f"{name}_interval": ratio_interval(counts, totals, patients)}
 
 
 def _auroc_of(scores: Sequence[float], abnormal: Sequence[bool]) -> Callable[[np.ndarray], float]:
@@ -47,7 +57,7 @@ def auroc_interval(scores: Sequence[float], abnormal: Sequence[bool], patients: 
 
 
 def precision_interval(pooled: PooledPrecision) -> list[float] | None:
-    if (exact := pooled.value()) is None:
+    if (exact := pooled.value()) is None or sum(true.any() for _, true in pooled.by_patient.values()) < 2:
         return None
     counts = np.stack(list(pooled.by_patient.values()), 1)
     every, true = counts[..., counts[0].any(0)].astype(float)
@@ -86,8 +96,7 @@ def case_figures(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
         "auroc": auroc(scores, abnormal),
         "auroc_interval": auroc_interval(scores, abnormal, patients),
-        "dice": mean(dices),
-        "dice_interval": ratio_interval(dices, [1] * len(dices), owners),
+        **ratio_figures("dice", dices, [1] * len(dices), owners),
     }
 
 

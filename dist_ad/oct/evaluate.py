@@ -1,14 +1,14 @@
 """Compares the results of `detect` with the scans' labels and masks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
-from dist_ad.evaluation.intervals import case_figures, with_numbered_patients
-from dist_ad.evaluation.metrics import PooledPrecision, auroc, dice, mean, warn_of_missing
+from dist_ad.evaluation.intervals import case_figures, precision_interval, ratio_figures, with_numbered_patients
+from dist_ad.evaluation.metrics import PooledPrecision, auroc, dice, warn_of_missing
 from dist_ad.files import array_digest
 from dist_ad.oct.results import Results, by_volume, volume_score
 from dist_ad.oct.roi import white_border
@@ -34,20 +34,26 @@ TITLES = {
 
 
 def _scan_figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    abnormal, flagged, patients, greys = (
-        [row[key] for row in rows] for key in ("abnormal", "flagged", "patient", "grey")
-    )
-    volumes = by_volume(rows).values()
+    abnormal, patients, greys = ([row[key] for row in rows] for key in ("abnormal", "patient", "grey"))
+    volumes, has_abnormal = by_volume(rows).values(), any(abnormal)
+
+    def ratio(name: str, part_and_whole: Callable[[int, int], tuple[int, int]]) -> dict[str, Any]:
+        pairs = [part_and_whole(row["flagged"], int(row["abnormal"])) for row in rows]
+        return ratio_figures(name, [part for part, _ in pairs], [whole for _, whole in pairs], patients)
+
+    outlined = [row for row in rows if row["dice"] is not None]
+    overlaps = [row["dice"] / (2 - row["dice"]) for row in outlined]
     return {
         "normal_scans": abnormal.count(False),
         "abnormal_scans": abnormal.count(True),
         "patients": len(set(patients)),
         **case_figures(rows),
         "background_grey_auroc": auroc(greys, abnormal),
-        "f1": dice(np.array(flagged, bool), np.array(abnormal, bool)) if any(abnormal) else None,
-        "accuracy": mean([row["flagged"] == row["abnormal"] for row in rows]),
-        "sensitivity": mean([row["flagged"] for row in rows if row["abnormal"]]),
-        "specificity": mean([not row["flagged"] for row in rows if not row["abnormal"]]),
+        **ratio("f1", lambda flagged, ill: (2 * flagged * ill, flagged + ill if has_abnormal else 0)),
+        **ratio("accuracy", lambda flagged, ill: (int(flagged == ill), 1)),
+        **ratio("sensitivity", lambda flagged, ill: (flagged * ill, ill)),
+        **ratio("specificity", lambda flagged, ill: ((1 - flagged) * (1 - ill), 1 - ill)),
+        **ratio_figures("miou", overlaps, [1] * len(outlined), [row["patient"] for row in outlined]),
         "volume_auroc": auroc(
             [volume_score([row["score"] for row in own]) for own in volumes],
             [any(row["abnormal"] for row in own) for own in volumes],
@@ -81,18 +87,18 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
                     }
                 )
             if scan.mask is not None:
-                pixels.add(values := results.map(result["case"]), scan.mask)
+                pixels.add(values := results.map(result["case"]), scan.mask, entry.patient)
                 overlap += int(np.count_nonzero(scan.mask & (values >= threshold)))
                 marked += int(scan.mask.sum()) + result["area_pixels"]
                 if scan.mask.any():
                     case_dice[result["case"]] = dice(values >= threshold, scan.mask)
             elif scan.label == "normal":
-                normal_cases.append(result)
+                normal_cases.append((result, entry.patient))
             progress.advance()
     warn_of_missing(len(every), len(entries))
     # Without a lesion there are no pixel figures, and no need to read these maps.
-    for result in stop.between(normal_cases if case_dice else []):
-        pixels.add(values := results.map(result["case"]), np.zeros(values.shape, bool))
+    for result, patient in stop.between(normal_cases if case_dice else []):
+        pixels.add(values := results.map(result["case"]), np.zeros(values.shape, bool), patient)
         marked += result["area_pixels"]
     labelled = [row | {"dice": case_dice.get(row["case"])} for row in labelled]
     return {
@@ -102,9 +108,9 @@ def evaluate(results: Results, entries: Sequence[Entry]) -> dict[str, Any]:
         "pixel_threshold": threshold,
         **_scan_figures(labelled),
         "pooled_dice": 2 * overlap / marked if case_dice else None,
-        "miou": mean([value / (2 - value) for value in case_dice.values()]),
         "best_pooled_dice_upper_bound": max(pixels.best_dice()[0], 2 * overlap / marked) if case_dice else None,
         "pixel_ap": pixels.value(),
+        "pixel_ap_interval": precision_interval(pixels),
         "dice_by_case": case_dice,
         "recall_and_precision": pixels.curve(),
         "cases": with_numbered_patients([{key: row[key] for key in CASE_KEYS} for row in labelled]),

@@ -34,6 +34,10 @@ class Pairs(Views):
         self._same_patient = positive == "same_patient"
         self._patients = np.unique([record["patient"] for record in self._shards.records], return_inverse=True)[1]
 
+    def share_without_positive(self) -> float:
+        scans_of_patient = np.bincount(self._patients)[self._patients]
+        return float(np.mean(scans_of_patient == (1 if self._same_patient else len(self))))
+
     def positive(self, draw: Draw) -> int:
         """The anchor itself, where no other scan will do."""
         suitable = (self._patients == self._patients[draw.index]) == self._same_patient

@@ -9,7 +9,7 @@ import numpy as np
 from dist_ad.config.pet import Growing
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
-from dist_ad.evaluation.intervals import case_figures, precision_interval, ratio_interval, with_numbered_patients
+from dist_ad.evaluation.intervals import case_figures, precision_interval, ratio_figures, with_numbered_patients
 from dist_ad.evaluation.metrics import PooledPrecision, dice, mean, warn_of_missing
 from dist_ad.pet.lesions import dice_by_threshold, match
 from dist_ad.pet.results import Results
@@ -50,8 +50,7 @@ def _lesion_figures(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
     def add(name: str, values_by_case: list[list[float]]) -> None:
         counts, totals = list(map(sum, values_by_case)), list(map(len, values_by_case))
-        figures[name] = sum(counts) / sum(totals) if any(totals) else None
-        figures[f"{name}_interval"] = ratio_interval(counts, totals, [case["patient"] for case in cases])
+        figures.update(ratio_figures(name, counts, totals, [case["patient"] for case in cases]))
 
     for name, (key, low, high, _) in ({"lesion_sensitivity": ("volume_ml", 0, np.inf, "")} | _BANDS).items():
         add(name, [[own["found"] for own in case["lesions"] if low <= own[key] < high] for case in cases])

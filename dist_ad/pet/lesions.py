@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 TOUCHING = np.ones((3, 3, 3), bool)
 #: The radius of SUVpeak's sphere of 1 ml.
 PEAK_RADIUS_MM = (3000 / (4 * np.pi)) ** (1 / 3)
-#: A threshold that gives a scan more detections than this is of no use, and nor is any lower one.
+#: A threshold that gives a scan more detections than this to grow is of no use, and nor is any lower one.
 MOST_DETECTIONS = 500
 COLUMNS = ("lesion", "suv_max", "suv_mean", "suv_peak", "volume_ml", "tlg", "x_mm", "y_mm", "z_mm", "score")
 
@@ -79,6 +79,10 @@ def dice_by_threshold(
     score: np.ndarray, suv: Volume, healed: np.ndarray, growing: Growing, truth: np.ndarray
 ) -> np.ndarray:
     """The final mask's Dice at each rung of LADDER, for a scan with lesions."""
+    if growing.basis == "none":
+        relevant = truth | (score > float(LADDER[0]))
+        score, truth = score[relevant], truth[relevant]
+        return np.array([dice(score > level, truth) for level in LADDER.tolist()])
     values = np.zeros(len(LADDER))
     for rung in np.flatnonzero(score.max() > LADDER)[::-1]:
         detections, count = ndimage.label(score > float(LADDER[rung]), TOUCHING)

@@ -13,7 +13,7 @@ from dist_ad.models.description import read_description
 from dist_ad.stage import Stage
 
 #: Raised when metrics.json gains figures, so that a launch works them out for a finished run.
-FIGURES = 2
+FIGURES = 3
 #: The endings of the settings that decide the shapes of the weights.
 SHAPING = (
     *(".shape", ".widths", ".residual_blocks", ".codes", ".dimension", ".layers", ".heads", ".width", ".head_size"),

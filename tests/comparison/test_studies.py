@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import yaml
 from scipy import stats
+from sklearn.metrics import accuracy_score, f1_score
 
 from dist_ad.comparison.page import compare
 from dist_ad.config.load import bundled, load_variants
@@ -171,6 +172,12 @@ def test_an_oct_study_ends_in_a_table_with_curves_scores_and_t_sne(tmp_path, pet
     dist_ad("launch", study(tmp_path, TINY_OCT, variants=variants, baseline=BASELINE))
     vae, external, mse = read_csv(tmp_path / "run/comparison.csv")
     assert float(vae["auroc_minus_last"]) == pytest.approx(float(vae["auroc"]) - float(mse["auroc"]))
+    assert vae["validation_pooled_dice"] not in ("", mse["validation_pooled_dice"])
+    cases = read_json(tmp_path / "run/sweep/vae/metrics.json")["cases"]
+    for figure, expected in (("f1", f1_score), ("accuracy", accuracy_score)):
+        assert float(vae[figure]) == pytest.approx(expected(*([c[k] for c in cases] for k in ("abnormal", "flagged"))))
+    for figure in ("f1", "accuracy", "miou", "pixel_ap"):
+        assert float(mse[f"{figure}_low"]) <= float(mse[figure]) <= float(mse[f"{figure}_high"])
     assert external["auroc"] and external["dice"] and not external["auroc_minus_last"]
     assert Counter(p["label"] for p in read_json(tmp_path / "run/sweep/external/embedding.json")) == {
         "normal": 10,

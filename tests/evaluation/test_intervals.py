@@ -33,6 +33,14 @@ def test_a_ratios_interval_is_scipys_and_repeated_scans_do_not_narrow_it():
     assert ratio_interval([*counts] * 3, [*totals] * 3, NAMES * 3) == pytest.approx(found)
 
 
+def test_a_figure_that_rests_on_one_patient_has_no_interval():
+    assert ratio_interval([1, 1, 0, 0], [1, 1, 0, 0], list("aabc")) is None
+    pooled = PooledPrecision()
+    for patient in "abc":
+        pooled.add(np.arange(4.0), np.arange(4) == (2 if patient == "a" else 9), patient)
+    assert pooled.value() and precision_interval(pooled) is None
+
+
 def test_the_paired_auroc_keeps_the_pairs():
     rng, abnormal = np.random.default_rng(0), np.arange(40) % 2 == 0
     second = rng.normal(abnormal, 1)

@@ -90,12 +90,15 @@ def test_lpips_on_a_window(vgg_weights):
     assert (task._lpips(images, other, rois, range(3)) > 1e-6).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize(("positive", "choices"), [("other_patient", {2, 3, 4}), ("same_patient", {1})])
-def test_the_positive(tmp_path, positive, choices):
+@pytest.mark.parametrize(
+    ("positive", "choices", "alone"), [("other_patient", {2, 3, 4}, 0), ("same_patient", {1}, 0.2)]
+)
+def test_the_positive(tmp_path, positive, choices, alone):
     write_shard(
         tmp_path / "a.tar", [(str(n), {"x": np.zeros(1), RECORD: {"patient": p}}) for n, p in enumerate("aabbc")]
     )
     assert {Pairs(tmp_path, positive).positive(Draw(0, seed)) for seed in range(40)} == choices
+    assert Pairs(tmp_path, positive).share_without_positive() == alone
 
 
 @torch.no_grad()

@@ -4,15 +4,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.metrics import f1_score
 from torch.testing import assert_close
 
 from dist_ad.config.pet import Calibration, Growing, Intensity, Score
 from dist_ad.errors import UserError
+from dist_ad.evaluation.calibration import LADDER
 from dist_ad.imaging.volume import Volume
 from dist_ad.models.runtime import Device
 from dist_ad.ops import kde
 from dist_ad.pet.calibrate import choose_rule
-from dist_ad.pet.lesions import as_peaks, measure, segment
+from dist_ad.pet.lesions import MOST_DETECTIONS, as_peaks, dice_by_threshold, measure, segment
 from dist_ad.pet.scoring import score_samples
 
 CPU = Device(torch.device("cpu"))
@@ -71,6 +73,14 @@ def test_a_detection_never_grows_into_nothing(seed, share, shape):
     growing = Growing(peak="interpolated", share_of_peak=share)
     assert segment(score, 0.99 * score.max(), Volume(suv, np.eye(4)), healed, growing).any()
     assert_close(as_peaks(torch.from_numpy(suv), growing).numpy(), as_peaks(suv, growing))
+
+
+def test_an_ungrown_maps_dice_is_scikit_learns_however_speckled():
+    score, truth = np.zeros((30, 30, 10), np.float32), np.zeros((30, 30, 10), bool)
+    score[::2, ::2, ::2], score[:10, :10, :5], truth[:10, :10] = 9, 3, True
+    assert np.count_nonzero(score == 9) > MOST_DETECTIONS
+    found = dice_by_threshold(score, Volume(score, np.eye(4)), score, Growing(basis="none"), truth)
+    assert found[::8] == pytest.approx([f1_score(truth.ravel(), score.ravel() > level) for level in LADDER[::8]])
 
 
 @pytest.mark.parametrize("kind", ["tail", "kde", "residual"])

@@ -1,5 +1,7 @@
 """The stages that make weights: the VQ-GAN, a baseline, or the backbone, the memory and the outline network."""
 
+import logging
+
 from dist_ad.config.oct import BaselineJob, FeaturesJob, VqganJob
 from dist_ad.models.description import WEIGHTS
 from dist_ad.models.folder import load_weights, save_weights
@@ -14,6 +16,8 @@ from dist_ad.stage import StageContext
 from dist_ad.train.fit import fit
 from dist_ad.train.pretrained import backbone_weights
 
+log = logging.getLogger(__name__)
+
 SPLITS = ("resample/train", "resample/val")
 
 
@@ -21,6 +25,11 @@ def vqgan(context: StageContext[VqganJob]) -> None:
     job = context.settings
     samples, validation = (Pairs(context.inputs[split], job.vqgan.triplets.positive) for split in SPLITS)
     training = job.vqgan.training
+    if job.vqgan.loss.triplet and (share := samples.share_without_positive()):
+        log.warning(
+            f"vqgan: {share:.0%} of the training scans have no other scan that suits vqgan.triplets.positive="
+            f"{job.vqgan.triplets.positive}, so each is its own positive."
+        )
     fit(context, lambda: VqganTask(job, training.total_steps(len(samples))), training, samples, validation)
 
 
