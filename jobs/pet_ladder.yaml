@@ -24,17 +24,23 @@ variants:
   - name: tail_score
     method: paper
     score.kind: tail
-    growing: {basis: excess, share_of_threshold: 0.5}
-  - name: log_scale+local_ct
-    method: default
-    score: {atlas_weight: 0, outline_mm: 0}
-    suspects.enabled: false
+    growing: &on_excess {basis: excess, share_of_threshold: 0.5}
+  - name: surprise
+    method: paper
+    score: {kind: tail, surprise_weight: 0.5}
+    growing: *on_excess
   - name: atlas
-    method: default
-    score.outline_mm: 0
-    suspects.enabled: false
+    method: paper
+    score: {kind: tail, surprise_weight: 0.5, atlas_weight: 0.33}
+    growing: *on_excess
   - name: outline
     method: default
+    growing.peak: voxel
+    performer.network.local_ct: false
     suspects.enabled: false
-  - name: suspects
+  - name: interpolated_peak
+    method: default
+    performer.network.local_ct: false
+    suspects.enabled: false
+  - name: local_ct+suspects
     method: default

@@ -18,7 +18,6 @@ PAPER = (
     "score.kind=kde",
     "score.atlas_weight=0",
     "score.outline_mm=0",
-    "intensity.suv_scale=linear",
     "field_of_view.spacing_mm=3,3,3",
 )
 

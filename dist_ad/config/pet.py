@@ -58,7 +58,7 @@ class FieldOfView(Section):
 class Intensity(Section):
     """How SUV and HU map to the networks' range of 0 to 1."""
 
-    suv_scale: Literal["log", "linear"] = "log"
+    suv_scale: Literal["linear", "log"] = "linear"
     suv_ceiling: PositiveFloat = 15
     hu_limit: PositiveFloat = 1000
 
@@ -123,8 +123,9 @@ class Score(Section):
     kernel: Kernel = "exponential"
     #: Added to the KDE's bandwidth, as a share of intensity.suv_ceiling.
     epsilon: PositiveFloat = 0.05
-    #: The map is the score to the power 1 - this, times the excess over the atlas to the power of this.
-    atlas_weight: Share = 0.5
+    #: Each of the next two weighs one more kind of evidence into the map, in a geometric mean with what came before.
+    surprise_weight: Share = 0.5
+    atlas_weight: Share = 0.33
     #: Within this distance of a peak, the map fades where uptake is under growing.share_of_peak of the peak's.
     outline_mm: float = Field(18, ge=0, le=100)
 
@@ -159,6 +160,7 @@ def absent_from_pet(format_version: int) -> dict[str, object]:
     added: dict[int, dict[str, object]] = {
         2: {"field_of_view.registration": "none"},
         3: {"score.atlas_weight": 0, "score.outline_mm": 0},
+        4: {"score.surprise_weight": 0},
     }
     return {key: value for version, keys in added.items() if version > format_version for key, value in keys.items()}
 

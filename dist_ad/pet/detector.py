@@ -20,7 +20,7 @@ from dist_ad.pet.heal import chances, heal
 from dist_ad.pet.healed import kept
 from dist_ad.pet.intensity import to_network
 from dist_ad.pet.model import PetModel
-from dist_ad.pet.scoring import observed, outline, reconstruct, score_samples
+from dist_ad.pet.scoring import observed, outline, reconstruct, score_samples, surprise, weighed
 from dist_ad.train.averaging import weights_digest
 
 
@@ -84,7 +84,8 @@ class Detector(PetModel):
         """The ranks of `team` divide the sequences."""
         with device.autocast():
             tokens, ct = self.tokenise(suv, ct)
-            marked = chances(self.performer, tokens, ct) < sampling.mark_below
+            likelihoods = chances(self.performer, tokens, ct)
+            marked = likelihoods < sampling.mark_below
             # The case is known by its tokens, so its result does not depend on its name or on its neighbours.
             case = seed_from(sampling.seed, *tokens[0].tolist())
             seeds = [seed_from(case, sequence) for sequence in range(sampling.sequences)]
@@ -97,13 +98,15 @@ class Detector(PetModel):
             sequences = healing().to(tokens.device)
             samples = reconstruct(self.pet_vqgan, sequences, seeds[mine], sampling.decodes)
         scores, healed = score_samples(samples, suv, self.settings.score, self.settings.intensity, device, team)
-        return self._refine(scores, suv, healed), healed, float(marked.float().mean())
+        return self._refine(scores, suv, healed, likelihoods), healed, float(marked.float().mean())
 
-    def _refine(self, scores: Tensor, suv: Tensor, healed: Tensor) -> Tensor:
+    def _refine(self, scores: Tensor, suv: Tensor, healed: Tensor, likelihoods: Tensor) -> Tensor:
         settings = self.settings
-        uptake, weight = observed(suv, settings.intensity), settings.score.atlas_weight
+        uptake = observed(suv, settings.intensity)
+        if weight := settings.score.surprise_weight:
+            scores = weighed(scores, surprise(likelihoods.view(self.performer.grid), settings.pet_vqgan.stride), weight)
         if self.atlas:
-            scores = torch.where(scores > 0, scores ** (1 - weight) * self.atlas(uptake) ** weight, 0)
+            scores = weighed(scores, self.atlas(uptake), settings.score.atlas_weight)
         if not settings.score.outline_mm:
             return scores
         spacing_mm = self.template.spacing_mm if self.template else settings.field_of_view.known_spacing_mm

@@ -17,6 +17,9 @@ from dist_ad.ops.kde import KERNEL_PEAKS, block_width, kde_score, tail_score
 from dist_ad.pet.intensity import to_suv
 from dist_ad.pet.lesions import as_peaks
 
+#: Keeps the logarithm finite.
+LEAST_CHANCE = 1e-12
+
 
 def reconstruct(vqgan: Vqgan3d, tokens: Tensor, seeds: Sequence[int], decodes: int) -> Tensor:
     """From (sequences, *grid) to (sequences, decodes, voxels) on the networks' scale, in half precision."""
@@ -39,6 +42,22 @@ def _nearby_peak(values: Tensor, radii: Sequence[int]) -> Tensor:
         padded = F.pad(values, [0, 0] * (2 - axis) + [radius, radius])
         values = reduce(torch.maximum, (padded.narrow(axis, n, values.shape[axis]) for n in range(2 * radius + 1)))
     return values
+
+
+def _enlarged(values: Tensor, times: int) -> Tensor:
+    return F.interpolate(values[None, None], [side * times for side in values.shape], mode="nearest-exact")[0, 0]
+
+
+def surprise(chances: Tensor, stride: int) -> Tensor:
+    """For each voxel, minus the log chance of the least likely token within half a token of it."""
+    values = -chances.clamp(min=LEAST_CHANCE).log()
+    # Half a token is the finest that the result varies by.
+    values = _nearby_peak(_enlarged(values, 2), (1, 1, 1))
+    return _enlarged(values, stride // 2)
+
+
+def weighed(scores: Tensor, evidence: Tensor, weight: float) -> Tensor:
+    return torch.where(scores > 0, scores ** (1 - weight) * evidence**weight, 0)
 
 
 def outline(scores: Tensor, excess: Tensor, radii: Sequence[int], growing: Growing) -> Tensor:

@@ -14,11 +14,11 @@ from dist_ad.stage import Stage
 
 #: Raised when metrics.json gains figures, so that a launch works them out for a finished run.
 FIGURES = 3
-#: The endings of the settings that decide the shapes of the weights.
+#: The endings of the settings that decide the shapes of the weights, or what their inputs mean.
 SHAPING = (
     *(".shape", ".widths", ".residual_blocks", ".codes", ".dimension", ".layers", ".heads", ".width", ".head_size"),
     *(".feed_forward_ratio", ".features", ".use_ct", ".local_ct", "backbone", "method", "with_ct"),
-    *(".bottleneck_width", ".latent_size", ".vit", ".convnext"),
+    *(".bottleneck_width", ".latent_size", ".vit", ".convnext", ".suv_scale"),
 )
 
 

@@ -24,7 +24,7 @@ STUDIES = {
     "pet_ct_codebooks": (4, {"pet_vqgan": 1, "ct_vqgan": 4}),
     "pet_external": (2, {"calibrate": 1, "external": 1, "detect": 2}),
     "pet_kernels": (18, {"performer": 1, "sample": 18}),
-    "pet_ladder": (9, {"performer": 4, "sample": 8}),
+    "pet_ladder": (10, {"performer": 3, "sample": 9}),
     "pet_normal_only": (2, {"shard": 2}),
     "oct_baselines": (7, {"resample": 1, "baseline": 4, "vqgan": 3}),
     "oct_external": (2, {"calibrate": 1, "external": 1, "detect": 2}),

@@ -117,6 +117,7 @@ def test_data_and_weights_are_checked_before_anything_is_queued(tiny_run, tmp_pa
             "field_of_view.shape=32,32,32",
             "lpips.weights=x",
         ],
+        "intensity.suv_scale is linear": [f"init_from={tiny_run / 'model'}", "intensity.suv_scale=log"],
         "performer.width is 16": [f"init_from={tiny_run / 'model'}", "performer.network.width=32"],
     }
     for message, overrides in mistakes.items():

@@ -11,7 +11,7 @@ from dist_ad.pet.atlas import Atlas
 from dist_ad.pet.baseline import Moments
 from dist_ad.pet.lesions import match
 from dist_ad.pet.performer_task import PerformerTask
-from dist_ad.pet.scoring import _nearby_peak, outline
+from dist_ad.pet.scoring import _nearby_peak, outline, surprise, weighed
 from tests.support import tiny_job
 
 SHAPE, ORGAN, MUSCLE = (12, 12, 12), (2, 2, 2), (8, 8, 8)
@@ -57,6 +57,20 @@ def test_outlining_ranks_a_faint_lesion_above_a_bright_ones_skirt():
     outlined = outline(3 * excess, excess, (3, 0, 0), Growing())[:, 0, 0]
     assert excess[13] > excess[30] and outlined[13] < outlined[30] / 2
     assert_close(outlined[[10, 30]], torch.tensor([36.0, 6.0]), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("stride", [2, 4, 8])
+def test_a_voxels_surprise_is_the_highest_within_half_a_token(stride):
+    chances = torch.rand(3, 7, 5)
+    in_voxels = np.kron(-chances.log().numpy(), np.ones((stride,) * 3, np.float32))
+    np.testing.assert_array_equal(
+        surprise(chances, stride), ndimage.maximum_filter(in_voxels, stride + 1, mode="nearest")
+    )
+
+
+def test_no_evidence_makes_a_finding_of_uptake_that_is_not_raised():
+    impossible = surprise(torch.zeros(1, 1, 1), 2)
+    assert not weighed(torch.zeros(2, 2, 2), impossible, 1).any() and impossible.isfinite().all()
 
 
 def test_suspect_tokens_do_not_reach_the_loss():
