@@ -16,6 +16,7 @@ Setting = tuple[str, Builder, Runtime]
 PAPER = (
     "size=paper",
     "score.kind=kde",
+    "score.surprise_weight=0",
     "score.atlas_weight=0",
     "score.outline_mm=0",
     "field_of_view.spacing_mm=3,3,3",
