@@ -1,4 +1,8 @@
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import nibabel as nib
 import numpy as np
@@ -55,3 +59,14 @@ def test_the_manuals_example_runs(tiny_run, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/api.md").read_text(), re.DOTALL)[1])
     assert capsys.readouterr().out.count("phantom-test") == 3
+
+
+@pytest.mark.skipif("libgomp" not in Path("/proc/self/maps").read_text(), reason="another OpenMP")
+@pytest.mark.parametrize(("own", "spins"), [({}, 10000), ({"OMP_WAIT_POLICY": "passive"}, 0)])
+def test_waiting_threads_soon_sleep_unless_the_user_says_otherwise(own, spins):
+    inherited = {key: value for key, value in os.environ.items() if "OMP_" not in key}
+    environment = inherited | own | {"OMP_DISPLAY_ENV": "verbose"}
+    done = subprocess.run(
+        [sys.executable, "-c", "import dist_ad, torch"], env=environment, capture_output=True, text=True
+    )
+    assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
