@@ -11,7 +11,9 @@ from dist_ad.errors import UserError
 #: The thresholds that a sweep tries: six to an octave, over all that our scores reach in practice.
 LADDER = 0.5 * 2 ** (np.arange(67) / 6)
 #: The tail's law starts this far below 0. Most of a map is near 0, where ratios say nothing about its tail.
-TAIL_ORIGIN = 0.5
+TAIL_ORIGIN = 1
+#: Lower quantiles are shaped by outlining, and higher ones by lesions.
+TAIL_QUANTILES = (0.75, 0.95)
 
 
 def by_dice(mean_dice: np.ndarray) -> float:
@@ -47,14 +49,13 @@ def block_peaks(scores: np.ndarray, region: np.ndarray, block: Sequence[int]) ->
 def by_robust_tail(peaks_of_scans: Sequence[np.ndarray]) -> float:
     """The level that normal tissue passes once in two scans, from scans that may hold lesions.
 
-    Lesions reach few blocks, so they hardly move the median and upper decile of the blocks' peaks, however bright
-    they are. A Frechet law through those two is followed out to the far tail, where the lesions themselves lie.
+    Lesions reach few blocks, so they hardly move TAIL_QUANTILES of the blocks' peaks, however bright they
+    are. A Frechet law through those two is followed out to the far tail, where the lesions themselves lie.
     """
     peaks = np.concatenate(peaks_of_scans)
     peaks = peaks[peaks > 0]
     if len(peaks) < 4 * len(peaks_of_scans):
         raise UserError("The validation maps are nearly empty, so no threshold can be estimated. Train for longer.")
-    levels = np.array([0.5, 0.9, 1 - len(peaks_of_scans) / (2 * len(peaks))])
-    median, decile = np.log(TAIL_ORIGIN + np.quantile(peaks, levels[:2]))
-    at_median, at_decile, at_tail = stats.gumbel_r.ppf(levels)
-    return math.exp(median + (decile - median) * (at_tail - at_median) / (at_decile - at_median)) - TAIL_ORIGIN
+    lower, upper = np.log(TAIL_ORIGIN + np.quantile(peaks, TAIL_QUANTILES))
+    at_lower, at_upper, at_tail = stats.gumbel_r.ppf([*TAIL_QUANTILES, 1 - len(peaks_of_scans) / (2 * len(peaks))])
+    return math.exp(lower + (upper - lower) * (at_tail - at_lower) / (at_upper - at_lower)) - TAIL_ORIGIN

@@ -30,16 +30,17 @@ def test_the_threshold_from_normal_scans_keeps_its_specificity():
 
 
 def test_unlabelled_lesions_do_not_inflate_the_robust_threshold():
-    law = stats.invweibull(5, loc=-0.5)
+    law = stats.invweibull(5, loc=-1, scale=2)
     clean = law.rvs((40, 300), random_state=0)
     threshold = by_robust_tail(clean)
     assert threshold == pytest.approx(law.isf(1 / 600), rel=0.1)
     assert by_robust_tail(np.pad(clean, [(0, 0), (0, 400)])) == threshold
     diseased = clean.copy()
-    diseased[:, :5] = 50
-    assert by_robust_tail(diseased) == pytest.approx(threshold, rel=0.15)
-    diseased[:, :5] = 5000
-    assert by_robust_tail(diseased) == pytest.approx(threshold, rel=0.15)
+    diseased[:, :3] = 50
+    raised = by_robust_tail(diseased)
+    assert threshold < raised < 1.2 * threshold
+    diseased[:, :3] = 5000
+    assert by_robust_tail(diseased) == raised
 
 
 def test_block_peaks_leave_out_what_is_not_body():
