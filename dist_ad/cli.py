@@ -154,8 +154,9 @@ def shard(
 def verify(store: Annotated[Path, typer.Argument(help="A store that 'shard' made.")]) -> None:
     """Read every case of a store, and name any that is damaged or missing."""
     from dist_ad.data.ledger import Ledger
+    from dist_ad.files import TARS_MARKER, ZARR_MARKER
 
-    markers = {"zarr.json": Modality.pet, "store.json": Modality.oct}
+    markers = {ZARR_MARKER: Modality.pet, TARS_MARKER: Modality.oct}
     if not (modality := next((own for marker, own in markers.items() if (store / marker).is_file()), None)):
         raise UserError(f"{store} is not a store: it has neither {' nor '.join(markers)}.")
     count, faults = _part(modality, "store:verify")(store)

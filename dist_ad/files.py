@@ -22,7 +22,8 @@ DIGEST_LENGTH = 16
 MAX_NAME_BYTES = 150
 #: A file's name need not be valid UTF-8. The escapes that stand in for its odd bytes are valid in JSON.
 TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace"}
-OUR_MARKERS = ("detection.json", "zarr.json", "store.json")
+#: The file by which each of our folders is known: results, a PET store, an OCT store.
+OUR_MARKERS = RESULTS_MARKER, ZARR_MARKER, TARS_MARKER = "detection.json", "zarr.json", "store.json"
 
 
 def _tree(path: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_ad.errors import UserError
-from dist_ad.files import read_json
+from dist_ad.files import RESULTS_MARKER, read_json
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def _optional(path: Path) -> Any:
 def _read(label: str, folder: Path) -> Run:
     if "cases" not in (metrics := read_json(folder / "metrics.json")):
         raise UserError(f"{folder} has no figures for each case. Launch it again, or run 'dist-ad evaluate' on it.")
-    model = _optional(folder / "model/model.json") or (_optional(folder / "detection.json") or {}).get("model", {})
+    model = _optional(folder / "model/model.json") or (_optional(folder / RESULTS_MARKER) or {}).get("model", {})
     calibration = model.get("calibration", {})
     validation = {figure: calibration.get(key) for figure, key in CALIBRATED.items()}
     return Run(label, metrics, validation, _optional(folder / "embedding.json") or [])

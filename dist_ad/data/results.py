@@ -6,13 +6,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from dist_ad.errors import Interrupted, UserError
-from dist_ad.files import check_format, digest, read_json, remove, remove_drafts, replacing, walk_inputs, write_json
+from dist_ad.files import (
+    RESULTS_MARKER,
+    check_format,
+    digest,
+    read_json,
+    remove,
+    remove_drafts,
+    replacing,
+    walk_inputs,
+    write_json,
+)
 
 if TYPE_CHECKING:
     from dist_ad.distributed.world import World
 
 FORMAT_VERSION = 1
-RECIPE = "detection.json"
 RESULT = "result.json"
 OUR_FILES = ("scores.csv", "volumes.csv", "metrics.json", "report.html")
 SCAN_ENDINGS = (".nii", ".nii.gz", ".dcm", ".jpeg", ".jpg", ".png", ".tif", ".tiff")
@@ -32,17 +41,17 @@ In = TypeVar("In", bound=Input)
 
 class ResultsFolder:
     def __init__(self, root: Path) -> None:
-        if not (root / RECIPE).is_file():
-            raise UserError(f"{root} holds no results of 'dist-ad detect': it has no {RECIPE}.")
+        if not (root / RESULTS_MARKER).is_file():
+            raise UserError(f"{root} holds no results of 'dist-ad detect': it has no {RESULTS_MARKER}.")
         self.root = root
         #: The model and the settings that every result here comes from.
-        self.recipe = read_json(root / RECIPE)
+        self.recipe = read_json(root / RESULTS_MARKER)
         check_format(str(root), self.recipe.get("format_version"), FORMAT_VERSION)
 
     @staticmethod
     def prepare(root: Path, recipe: Mapping[str, Any], cases: Sequence[Input]) -> None:
         recipe = {"format_version": FORMAT_VERSION, **recipe}
-        if not (root / RECIPE).is_file():
+        if not (root / RESULTS_MARKER).is_file():
             if held := [name for name in (*OUR_FILES, "plan.json") if (root / name).exists()]:
                 raise UserError(f"{root} already holds a {held[0]}. Give another folder.")
             # A folder of results is passed over in every search for scans.
@@ -52,8 +61,8 @@ class ResultsFolder:
                 for file in files
             ):
                 raise UserError(f"{root} holds scans. Give the results a folder of their own.")
-            write_json(root / RECIPE, recipe)
-        elif read_json(root / RECIPE) != recipe:
+            write_json(root / RESULTS_MARKER, recipe)
+        elif read_json(root / RESULTS_MARKER) != recipe:
             raise UserError(f"{root} holds results of another model or other settings. Give another folder.")
         remove_drafts(root, *(case.name for case in cases))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dist_ad.data.ledger import needs_marker
 from dist_ad.errors import UserError
-from dist_ad.files import check_format, read_json, replacing, write_json
+from dist_ad.files import ZARR_MARKER, check_format, read_json, replacing, write_json
 
 FORMAT_VERSION = 1
 CHUNK_SIDE = 128
@@ -17,9 +17,9 @@ ATTRIBUTE = "dist_ad"
 
 
 def _attributes(group: Path) -> dict[str, Any]:
-    if not (group / "zarr.json").is_file():
-        raise UserError(f"{group} is damaged: it has no zarr.json. Delete it and shard again.")
-    return read_json(group / "zarr.json").get("attributes", {}).get(ATTRIBUTE, {})
+    if not (group / ZARR_MARKER).is_file():
+        raise UserError(f"{group} is damaged: it has no {ZARR_MARKER}. Delete it and shard again.")
+    return read_json(group / ZARR_MARKER).get("attributes", {}).get(ATTRIBUTE, {})
 
 
 def _axis_names(record: Mapping[str, Any]) -> list[str] | None:
@@ -46,11 +46,11 @@ def _for_viewers(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _write_group(group: Path, record: Mapping[str, Any]) -> None:
     attributes = {ATTRIBUTE: record} | _for_viewers(record)
-    write_json(group / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attributes})
+    write_json(group / ZARR_MARKER, {"zarr_format": 3, "node_type": "group", "attributes": attributes})
 
 
 def is_store(path: Path) -> bool:
-    return (path / "zarr.json").is_file()
+    return (path / ZARR_MARKER).is_file()
 
 
 class VolumeStore:
@@ -65,7 +65,7 @@ class VolumeStore:
 
     @classmethod
     def open_or_create(cls, root: Path, content: str) -> Self:
-        if needs_marker(root, "zarr.json"):
+        if needs_marker(root, ZARR_MARKER):
             _write_group(root, {"format_version": FORMAT_VERSION, "content": content})
         return cls(root, content)
 

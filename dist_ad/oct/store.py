@@ -13,7 +13,7 @@ from dist_ad.data.splits import Case
 from dist_ad.data.tar_shards import RECORD, TarShards, index_path, write_shard
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError
-from dist_ad.files import array_digest, check_format, digest, drafts_in, read_json, remove, write_json
+from dist_ad.files import TARS_MARKER, array_digest, check_format, digest, drafts_in, read_json, remove, write_json
 from dist_ad.oct.overview import tile
 from dist_ad.oct.roi import gabor_roi, without_border
 from dist_ad.oct.scan import BScan, Entry
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CONTENT = "OCT B-scans"
-MARKER = "store.json"
 #: A tar is the unit of resuming, and of dividing the work.
 SCANS_PER_TAR = 128
 MOST_SHOWN = 200
@@ -31,14 +30,14 @@ _IDENTITY = ("name", "source", "frame", "stamp", "annotation_stamp", "patient", 
 
 
 def is_store(path: Path) -> bool:
-    return (path / MARKER).is_file()
+    return (path / TARS_MARKER).is_file()
 
 
 class BScanStore:
     """Tars are only ever added. Where a scan has changed, its highest revision counts."""
 
     def __init__(self, root: Path) -> None:
-        marker = read_json(root / MARKER) if is_store(root) else {}
+        marker = read_json(root / TARS_MARKER) if is_store(root) else {}
         if marker.get("content") != CONTENT:
             raise UserError(f"{root} is not a dist_ad store of {CONTENT}.")
         check_format(str(root), marker.get("format_version"), FORMAT_VERSION)
@@ -124,8 +123,8 @@ def shard(
     source: Path, entries: Sequence[Entry], root: Path, workers: int | None = None, part: Part = WHOLE
 ) -> dict[str, str]:
     """Add the scans of `source` that are new or changed. Returns the cause of each failure, by case."""
-    if needs_marker(root, MARKER):
-        write_json(root / MARKER, {"format_version": FORMAT_VERSION, "content": CONTENT})
+    if needs_marker(root, TARS_MARKER):
+        write_json(root / TARS_MARKER, {"format_version": FORMAT_VERSION, "content": CONTENT})
     store, ledger, work, tried = BScanStore(root), Ledger(root), {}, set()
     ledger.expect(source, [entry.name for entry in entries], set(store.names()))
     drafts, failures = drafts_in(root), {}
