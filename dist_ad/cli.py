@@ -190,7 +190,7 @@ def detect(
 
     Under srun, torchrun or mpirun, the ranks divide the work.
     """
-    from dist_ad.config.load import runtime_of
+    from dist_ad.config.layers import runtime_of
     from dist_ad.models.description import read_kind
 
     kind = read_kind(model)

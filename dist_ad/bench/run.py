@@ -12,7 +12,8 @@ from rich.table import Table
 from dist_ad.bench.contests import CONTESTS, GROWTH, Contest, Setting
 from dist_ad.bench.measure import in_own_process
 from dist_ad.config.common import JobSettings
-from dist_ad.config.load import JOBS, foreign_keys, load_job, runtime_of
+from dist_ad.config.layers import runtime_of
+from dist_ad.config.load import JOBS, foreign_keys, load_job
 from dist_ad.errors import UserError
 from dist_ad.models.runtime import Device
 

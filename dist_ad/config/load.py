@@ -1,23 +1,13 @@
 """Builds settings from layers: defaults, the size and method presets, the site, the job file, then `key=value`."""
 
-import difflib
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
-
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from pydantic import BaseModel, ValidationError
-from pydantic_core import to_jsonable_python
+from typing import Any
 
 from dist_ad.config import oct, pet, sweep
-from dist_ad.config.common import JobSettings, Runtime
+from dist_ad.config.common import JobSettings
+from dist_ad.config.layers import SWEEP_PREFIX, Flat, build, check_keys, leaves, parse_list, parse_overrides, read_yaml
 from dist_ad.errors import UserError
-
-M = TypeVar("M", bound=BaseModel)
-Flat = dict[str, Any]
 
 #: Each has its presets in the folder of its name under `configs`.
 JOBS: dict[str, type[JobSettings]] = {
@@ -27,7 +17,6 @@ JOBS: dict[str, type[JobSettings]] = {
     "oct_features": oct.FeaturesJob,
     "oct_baseline": oct.BaselineJob,
 }
-MAX_FILE_BYTES = 1 << 20
 PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -41,114 +30,12 @@ def bundled(name: str) -> Path:
     return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
 
 
-def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Flat:
-    flat: Flat = {}
-    for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
-
-
-def _nest(flat: Flat) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for key, value in flat.items():
-        *parents, name = key.split(".")
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[name] = value
-    return tree
-
-
-def _leaves(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted key with its type."""
-    for name, field in schema.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _leaves(field.annotation, f"{prefix}{name}.")
-        else:
-            yield prefix + name, field.annotation
+def _keys(schema: type[JobSettings]) -> set[str]:
+    return {key for key, _ in leaves(schema)}
 
 
 def foreign_keys(schema: type[JobSettings]) -> set[str]:
-    return {key for other in JOBS.values() for key, _ in _leaves(other)} - dict(_leaves(schema)).keys()
-
-
-def _check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
-    known = [key for key, _ in _leaves(schema)]
-    for key in (name.removeprefix(sweep.PREFIX) if issubclass(schema, JobSettings) else name for name in layer):
-        if key in known:
-            continue
-        if inside := [name for name in known if name.startswith(f"{key}.")]:
-            raise UserError(f"{origin}: '{key}' is a section. Set one of its keys, such as '{inside[0]}'.")
-        misplaced = [name for name in known if name.endswith(f".{key.lower().rpartition('.')[2]}")]
-        close = difflib.get_close_matches(key.lower(), known, 1, 0.85)
-        nearest = close or difflib.get_close_matches(key.lower(), misplaced or known, 1, 0)
-        raise UserError(f"{origin}: unknown key '{key}'. Did you mean '{nearest[0]}'?")
-    return layer
-
-
-def read_yaml(path: Path) -> Flat:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file.")
-    if octal := re.search(rb"(?m)^[^#\n]*?(\w+): +0\d+\s*(#|$)", path.read_bytes()):
-        raise UserError(f"{path}: YAML would change the value of '{octal[1].decode()}', which starts with 0. Quote it.")
-    try:
-        tree = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
-    except OmegaConfBaseException as error:
-        raise UserError(f"{path} has a value that cannot be worked out: {error}") from error
-    except (yaml.YAMLError, ValueError, RecursionError, OSError) as error:
-        raise UserError(f"{path} is not valid YAML in UTF-8: {error}") from error
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold 'key: value' lines.")
-    return flatten(tree)
-
-
-def _value(text: Any, kind: Any) -> Any:
-    """Values stay text until their type is known, so that a path is never read as a number or a comment."""
-    if isinstance(text, str) and text.lower() in ("null", "none") and type(None) in get_args(kind):
-        return None
-    return _list(text) if isinstance(text, str) and "tuple" in str(kind) else text
-
-
-def _list(text: str) -> list[Any]:
-    """From "a,b" or "[a,b]". The items stay text."""
-    try:
-        items = yaml.load(text if text.startswith("[") else f"[{text.strip('()')}]", yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"'{text}' is not a list such as [a,b].") from error
-    return items if isinstance(items, list) else [items]
-
-
-def parse_overrides(schema: type[BaseModel], overrides: Sequence[str]) -> Flat:
-    types, layer = dict(_leaves(schema)), {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise UserError(f"'{override}' is not of the form key=value.")
-        _check_keys(schema, {key: text}, "command line")
-        kind = types[key.removeprefix(sweep.PREFIX)]
-        layer[key] = [_value(item, kind) for item in _list(text)] if key not in types else _value(text, kind)
-    return layer
-
-
-def build(schema: type[M], flat: Flat) -> M:
-    defaults = {name: field.default for name, field in schema.model_fields.items() if not field.is_required()}
-    choices = {key for key, kind in _leaves(schema) if "Literal" in str(kind)}
-    flat = {key: value.lower() if key in choices and isinstance(value, str) else value for key, value in flat.items()}
-    try:
-        return schema.model_validate(_nest(flatten(to_jsonable_python(defaults)) | flat))
-    except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            key = ".".join(map(str, problem["loc"]))
-            given = f" (got {problem['input']!r})" if key and problem["type"] != "missing" else ""
-            problems.append(f"{key or 'settings'}: {problem['msg'].removeprefix('Value error, ')}{given}")
-        raise UserError("\n".join(problems)) from error
-
-
-def runtime_of(overrides: Sequence[str]) -> Runtime:
-    """The `runtime.*` among a command's options."""
-    own = [override.removeprefix("runtime.") for override in overrides if override.startswith("runtime.")]
-    return build(Runtime, parse_overrides(Runtime, own))
+    return {key for other in JOBS.values() for key in _keys(other)} - _keys(schema)
 
 
 def find_job(job: str) -> Path:
@@ -173,7 +60,7 @@ def _site_profile(schema: type[JobSettings], cluster: str, configs: Sequence[Pat
         if path.is_file():
             # One profile serves every job, so it may name the stages of others.
             foreign = foreign_keys(schema)
-            return _check_keys(schema, {k: v for k, v in read_yaml(path).items() if k not in foreign}, str(path))
+            return check_keys(schema, {k: v for k, v in read_yaml(path).items() if k not in foreign}, str(path))
     profiles = ", ".join(sorted({path.stem for folder in folders for path in folder.glob("*.yaml")}))
     raise UserError(f"cluster: '{cluster}' is not auto, local, slurm, a file, or a site profile ({profiles}).")
 
@@ -185,7 +72,7 @@ def _layered(*layers: Flat) -> Flat:
         merged |= {
             key.removesuffix("epochs") + "steps": None
             for key in layer
-            if key.endswith("training.epochs") and not key.startswith(sweep.PREFIX)
+            if key.endswith("training.epochs") and not key.startswith(SWEEP_PREFIX)
         } | layer
     return merged
 
@@ -195,7 +82,7 @@ def _with_presets(schema: type[JobSettings], chosen: Flat, configs: Sequence[Pat
     for axis in ("size", "method"):
         candidates = (folder / chosen["job"] / axis / f"{chosen.get(axis)}.yaml".lower() for folder in configs)
         if preset := next(filter(Path.is_file, candidates), None):
-            presets |= _check_keys(schema, read_yaml(preset), str(preset))
+            presets |= check_keys(schema, read_yaml(preset), str(preset))
     return build(schema, _layered(presets, _site_profile(schema, str(chosen.get("cluster", "auto")), configs), chosen))
 
 
@@ -209,10 +96,29 @@ def _wanted(named: dict[str, Flat], overrides: Sequence[str], path: Path) -> dic
     """`variants=a,b` keeps some of a file's variants."""
     for key, _, text in (override.partition("=") for override in overrides):
         if key == sweep.VARIANTS:
-            if not (wanted := _list(text)) or not set(map(str, wanted)) <= named.keys() - {""}:
+            if not (wanted := parse_list(text)) or not set(map(str, wanted)) <= named.keys() - {""}:
                 raise UserError(f"variants={text}: the variants of {path} are: {', '.join(named) or 'none'}.")
             named = {name: own for name, own in named.items() if name in wanted}
     return named
+
+
+def _asked_for(
+    schema: type[JobSettings], path: Path, written: Flat, overrides: Sequence[str], of_others: set[str]
+) -> Flat:
+    """The job file under the command line, without the keys that only a study's other jobs have."""
+    skipped = {prefix + key for key in of_others for prefix in ("", SWEEP_PREFIX)}
+    base = check_keys(schema, {key: value for key, value in written.items() if key not in skipped}, str(path))
+    given = parse_overrides(schema, [o for o in overrides if o.partition("=")[0] not in {*skipped, sweep.VARIANTS}])
+    if given.get("job", written.get("job")) != written.get("job"):
+        raise UserError(f"job: {path} is a {written.get('job')} job. To run another, give its file.")
+    # A run's own config.yaml, perhaps edited or from an earlier release.
+    is_resolved = len(base) > 0.8 * len(_keys(schema))
+    if is_resolved and (changed := [k for k in ("size", "method") if given.get(k, base.get(k)) != base.get(k)]):
+        raise UserError(
+            f"{changed[0]}: {path} spells out every value, so no preset can change it. Launch the job file."
+        )
+    # One value on the command line takes a key out of the file's sweep.
+    return _layered({key: value for key, value in base.items() if key.removeprefix(SWEEP_PREFIX) not in given}, given)
 
 
 def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -220,33 +126,19 @@ def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     written = read_yaml(path := find_job(job))
     # Written as a mapping, they have been flattened.
     is_mapping = any(key.startswith(f"{sweep.VARIANTS}.") for key in written)
-    named = sweep.named([] if is_mapping else written.pop(sweep.VARIANTS, None), str(path), flatten)
+    named = sweep.named([] if is_mapping else written.pop(sweep.VARIANTS, None), str(path))
     named = {name: {"job": written.get("job")} | own for name, own in named.items()}
-    keys = {key for own in named.values() for key, _ in _leaves(_schema(own["job"], str(path)))}
+    keys = {key for own in named.values() for key in _keys(_schema(own["job"], str(path)))}
     if len({modality_of(own["job"]) for own in named.values()}) > 1:
         raise UserError(f"{path} has PET and OCT variants, which cannot be compared. Give each a file.")
     found = {}
     for name, own in _wanted(named, overrides, path).items():
         schema = JOBS[own["job"]]
-        # In a study of several jobs, a key reaches those that have it.
-        others = {prefix + key for key in keys - dict(_leaves(schema)).keys() for prefix in ("", sweep.PREFIX)}
-        base = _check_keys(schema, {key: value for key, value in written.items() if key not in others}, str(path))
-        given = parse_overrides(schema, [o for o in overrides if o.partition("=")[0] not in {*others, sweep.VARIANTS}])
-        if given.get("job", written.get("job")) != written.get("job"):
-            raise UserError(f"job: {path} is a {written.get('job')} job. To run another, give its file.")
-        is_resolved = len(base) > 0.8 * len(list(_leaves(schema)))
-        if is_resolved and (changed := [k for k in ("size", "method") if given.get(k, base.get(k)) != base.get(k)]):
-            raise UserError(
-                f"{changed[0]}: {path} spells out every value, so no preset can change it. Launch the job file."
-            )
-        # One value on the command line takes a key out of the file's sweep.
-        chosen = _layered(
-            {key: value for key, value in base.items() if key.removeprefix(sweep.PREFIX) not in given}, given
-        )
-        axes = {key.removeprefix(sweep.PREFIX): chosen.pop(key) for key in list(chosen) if key.startswith(sweep.PREFIX)}
+        chosen = _asked_for(schema, path, written, overrides, keys - _keys(schema))
+        axes = {key.removeprefix(SWEEP_PREFIX): chosen.pop(key) for key in list(chosen) if key.startswith(SWEEP_PREFIX)}
         if clash := axes.keys() & own.keys():
             raise UserError(f"{clash.pop()} cannot be swept, as the variant '{name}' sets it.")
-        chosen = _layered(chosen, _check_keys(schema, own, f"{path}, variant '{name}'"))
+        chosen = _layered(chosen, check_keys(schema, own, f"{path}, variant '{name}'"))
         for label, values in sweep.variants(axes, len(named)).items():
             found[",".join(filter(None, [name, label]))] = _with_presets(
                 schema, _layered(chosen, values), _config_folders(path)

@@ -3,13 +3,13 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from dist_ad.config.layers import SWEEP_PREFIX, flatten
 from dist_ad.errors import UserError
 from dist_ad.files import digest
 
-PREFIX = "sweep."
 VARIANTS = "variants"
 MAX_VARIANTS = 1000
 MAX_LABEL_LENGTH = 120
@@ -24,9 +24,7 @@ def _is_fixed(key: str) -> bool:
     return key.partition(".")[0] in FIXED or key.rpartition(".")[2] in FIXED
 
 
-def named(
-    entries: Any, origin: str, flatten: Callable[[Mapping[str, Any]], dict[str, Any]]
-) -> dict[str, dict[str, Any]]:
+def named(entries: Any, origin: str) -> dict[str, dict[str, Any]]:
     """The keys that each variant sets, by its name. Without any there is one, named ""."""
     if entries is None:
         return {"": {}}
@@ -55,9 +53,9 @@ def variants(axes: Mapping[str, Any], repeats: int = 1) -> dict[str, dict[str, A
     """The values that each variant takes, by its label. With no axes there is one variant, labelled ""."""
     for key, values in axes.items():
         if _is_fixed(key):
-            raise UserError(f"{PREFIX}{key}: this key does not define a result, so it cannot be swept.")
+            raise UserError(f"{SWEEP_PREFIX}{key}: this key does not define a result, so it cannot be swept.")
         if not isinstance(values, list) or not values:
-            raise UserError(f"{PREFIX}{key} must be a list of values, such as [1, 2].")
+            raise UserError(f"{SWEEP_PREFIX}{key} must be a list of values, such as [1, 2].")
     if (count := math.prod(map(len, axes.values()))) * repeats > MAX_VARIANTS:
         raise UserError(f"The sweep has {count * repeats:,} variants; the limit is {MAX_VARIANTS:,}.")
     choices = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

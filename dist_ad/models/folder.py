@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from dist_ad import __version__
-from dist_ad.config.load import build, flatten
+from dist_ad.config.layers import build, flatten
 from dist_ad.config.section import Section
 from dist_ad.errors import UserError
 from dist_ad.files import digest_path, replacing, write_json

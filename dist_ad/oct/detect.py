@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dist_ad.config.load import build, parse_overrides
+from dist_ad.config.layers import build, parse_overrides
 from dist_ad.config.oct import DetectOptions
 from dist_ad.data.results import conclude, unfinished
 from dist_ad.distributed import world

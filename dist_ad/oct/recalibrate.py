@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dist_ad.config.load import build, parse_overrides
+from dist_ad.config.layers import build, parse_overrides
 from dist_ad.config.oct import CalibrateOptions
 from dist_ad.errors import UserError
 from dist_ad.models.description import read_kind

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dist_ad.config.load import build, flatten, parse_overrides
+from dist_ad.config.layers import build, flatten, parse_overrides
 from dist_ad.config.pet import DetectOptions, Growing, Sampling
 from dist_ad.data.results import conclude, unfinished
 from dist_ad.distributed import stop, world

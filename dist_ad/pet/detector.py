@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dist_ad.config.load import flatten
+from dist_ad.config.layers import flatten
 from dist_ad.config.pet import DetectorSettings, Sampling, absent_from_pet
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.files import digest, seed_from

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_ad.config.common import PHANTOMS, JobSettings
-from dist_ad.config.load import flatten
+from dist_ad.config.layers import flatten
 from dist_ad.data.manifest import is_manifest, read_manifest
 from dist_ad.errors import UserError
 from dist_ad.files import digest_path, files_under, stamp

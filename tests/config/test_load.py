@@ -5,7 +5,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dist_ad.config.load import JOBS, flatten, load_job
+from dist_ad.config.layers import flatten
+from dist_ad.config.load import JOBS, load_job
 from dist_ad.errors import UserError
 from tests.support import REPOSITORY
 

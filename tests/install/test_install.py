@@ -11,7 +11,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 import yaml
 
-from dist_ad.config.load import read_yaml
+from dist_ad.config.layers import read_yaml
 from dist_ad.config.oct import Phantoms
 from dist_ad.distributed.launchers import free_port
 from dist_ad.imaging.volume import Volume

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from dist_ad.config.load import build
+from dist_ad.config.layers import build
 from dist_ad.launch.plan import Plan
 from dist_ad.oct import detect as oct_detect
 from dist_ad.oct import store as oct_store

@@ -1,0 +1,129 @@
+"""A layer of settings is a flat mapping of dotted keys. This reads layers, and builds checked settings from one."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
+
+from dist_ad.config.common import JobSettings, Runtime
+from dist_ad.errors import UserError
+
+M = TypeVar("M", bound=BaseModel)
+Flat = dict[str, Any]
+
+MAX_FILE_BYTES = 1 << 20
+#: Before a job's key, it makes that key take a list of values to try.
+SWEEP_PREFIX = "sweep."
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Flat:
+    flat: Flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def _nest(flat: Flat) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, name = key.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = value
+    return tree
+
+
+def leaves(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key with its type."""
+    for name, field in schema.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from leaves(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field.annotation
+
+
+def check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
+    known = [key for key, _ in leaves(schema)]
+    for key in (name.removeprefix(SWEEP_PREFIX) if issubclass(schema, JobSettings) else name for name in layer):
+        if key in known:
+            continue
+        if inside := [name for name in known if name.startswith(f"{key}.")]:
+            raise UserError(f"{origin}: '{key}' is a section. Set one of its keys, such as '{inside[0]}'.")
+        misplaced = [name for name in known if name.endswith(f".{key.lower().rpartition('.')[2]}")]
+        close = difflib.get_close_matches(key.lower(), known, 1, 0.85)
+        nearest = close or difflib.get_close_matches(key.lower(), misplaced or known, 1, 0)
+        raise UserError(f"{origin}: unknown key '{key}'. Did you mean '{nearest[0]}'?")
+    return layer
+
+
+def read_yaml(path: Path) -> Flat:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file.")
+    if octal := re.search(rb"(?m)^[^#\n]*?(\w+): +0\d+\s*(#|$)", path.read_bytes()):
+        raise UserError(f"{path}: YAML would change the value of '{octal[1].decode()}', which starts with 0. Quote it.")
+    try:
+        tree = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{path} has a value that cannot be worked out: {error}") from error
+    except (yaml.YAMLError, ValueError, RecursionError, OSError) as error:
+        raise UserError(f"{path} is not valid YAML in UTF-8: {error}") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold 'key: value' lines.")
+    return flatten(tree)
+
+
+def _value(text: Any, kind: Any) -> Any:
+    """Values stay text until their type is known, so that a path is never read as a number or a comment."""
+    if isinstance(text, str) and text.lower() in ("null", "none") and type(None) in get_args(kind):
+        return None
+    return parse_list(text) if isinstance(text, str) and "tuple" in str(kind) else text
+
+
+def parse_list(text: str) -> list[Any]:
+    """From "a,b" or "[a,b]". The items stay text."""
+    try:
+        items = yaml.load(text if text.startswith("[") else f"[{text.strip('()')}]", yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"'{text}' is not a list such as [a,b].") from error
+    return items if isinstance(items, list) else [items]
+
+
+def parse_overrides(schema: type[BaseModel], overrides: Sequence[str]) -> Flat:
+    types, layer = dict(leaves(schema)), {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"'{override}' is not of the form key=value.")
+        check_keys(schema, {key: text}, "command line")
+        kind = types[key.removeprefix(SWEEP_PREFIX)]
+        layer[key] = [_value(item, kind) for item in parse_list(text)] if key not in types else _value(text, kind)
+    return layer
+
+
+def build(schema: type[M], flat: Flat) -> M:
+    defaults = {name: field.default for name, field in schema.model_fields.items() if not field.is_required()}
+    choices = {key for key, kind in leaves(schema) if "Literal" in str(kind)}
+    flat = {key: value.lower() if key in choices and isinstance(value, str) else value for key, value in flat.items()}
+    try:
+        return schema.model_validate(_nest(flatten(to_jsonable_python(defaults)) | flat))
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = ".".join(map(str, problem["loc"]))
+            given = f" (got {problem['input']!r})" if key and problem["type"] != "missing" else ""
+            problems.append(f"{key or 'settings'}: {problem['msg'].removeprefix('Value error, ')}{given}")
+        raise UserError("\n".join(problems)) from error
+
+
+def runtime_of(overrides: Sequence[str]) -> Runtime:
+    """The `runtime.*` among a command's options."""
+    own = [override.removeprefix("runtime.") for override in overrides if override.startswith("runtime.")]
+    return build(Runtime, parse_overrides(Runtime, own))
