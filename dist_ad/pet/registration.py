@@ -83,8 +83,12 @@ def _slide(template: Tensor, points: Tensor, values: Tensor) -> float:
     few = slice(None, None, len(points) // 2500 + 1)
     known, *expected = _at(template, points[few] + heights[:, None, None] * torch.tensor([0, 0, 1]))
     theirs, ours = torch.stack(expected), values[:, None, few]
-    either_is_body = torch.maximum(theirs[0], ours[0]) > BODY_SUV
-    return float(heights[(known * either_is_body * (0.3 - _mismatch(theirs - ours))).sum(1).argmax()])
+    counted = known * (torch.maximum(theirs[0], ours[0]) > BODY_SUV)
+    overlap, mismatch = counted.sum(1), (counted * _mismatch(theirs - ours)).sum(1)
+    # Some wide overlap must pass the bar, or an unusual scan would do best beside the template, and go unassessed.
+    best_wide = (mismatch / overlap.clamp(min=1))[overlap >= overlap.max() / 2].min()
+    bar = max(0.3, float(best_wide) + 0.05)
+    return float(heights[(bar * overlap - mismatch).argmax()])
 
 
 def _refine(template: Tensor, points: Tensor, values: Tensor, matrix: Tensor, stiffness: float) -> Tensor:

@@ -126,6 +126,29 @@ def test_planes_that_no_training_scan_reaches_are_not_assessed():
     assert assessed[18, 12, 3:41].all() and not assessed[..., 48:].any()
 
 
+def altered(uptake, density_hu):
+    return Scan(Volume(SCAN.suv.voxels * uptake, SCAN.suv.affine), (SCAN.ct + density_hu).clip(-1000))
+
+
+def assessed_share(scan, seen):
+    return to_scan(seen.suv[None], seen.grid, scan.suv.grid)[1][scan.suv.voxels > 0.15].mean()
+
+
+@pytest.mark.parametrize("density_hu", [0, -500])
+def test_a_scan_that_matches_poorly_everywhere_is_still_assessed(template, density_hu):
+    assert assessed_share(SCAN, view(altered(3.5, density_hu), FIELD, template)) > 0.9
+
+
+def test_a_scan_whose_ct_shows_no_body_is_assessed_in_part_with_a_warning(template):
+    seen = view(altered(1, -900), FIELD, template)
+    assert assessed_share(SCAN, seen) > 0.3 and "too unlike" in seen.warnings[0]
+
+
+def test_a_real_patient_is_placed_on_a_template_of_phantoms(template, real_dicom):
+    scan = discover(real_dicom("cervix-pet-ct"))[0].read()
+    assert assessed_share(scan, view(scan, FIELD, template)) > 0.8
+
+
 def test_a_few_slices_get_a_warning(template):
     assert "too short" in view(part_of(SCAN, 30, 36), FIELD, template).warnings[0]
 
