@@ -16,7 +16,7 @@ from dist_ad.ops.warp import warp
 from dist_ad.pet.discover import discover
 from dist_ad.pet.phantoms import phantom
 from dist_ad.pet.registration import register, sketch
-from dist_ad.pet.scan import Scan
+from dist_ad.pet.scan import BODY_SUV, Scan
 from dist_ad.pet.space import to_scan, view
 from dist_ad.pet.template import Template
 
@@ -131,7 +131,7 @@ def altered(uptake, density_hu):
 
 
 def assessed_share(scan, seen):
-    return to_scan(seen.suv[None], seen.grid, scan.suv.grid)[1][scan.suv.voxels > 0.15].mean()
+    return to_scan(seen.suv[None], seen.grid, scan.suv.grid)[1][scan.suv.voxels > BODY_SUV].mean()
 
 
 @pytest.mark.parametrize("density_hu", [0, -500])
