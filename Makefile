@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The oldest torch that setup.cfg allows has its own environment: on Python 3.12 if that is here, or else on $(PYTHON).
+OLD_VENV ?= .venv-torch-2.11
+OLD_PYTHON ?= $(firstword $(shell python3.12 -c '' 2>/dev/null && echo python3.12) \
+	$(wildcard $(shell pyenv root 2>/dev/null || echo .)/versions/3.12*/bin/python3.12) $(PYTHON))
+CORE_TESTS := tests/ops tests/networks tests/train tests/oct/test_networks.py tests/pet/performer \
+	tests/pet/test_registration.py tests/pet/test_space.py tests/pet/test_threads.py
 
-.PHONY: install demo test test-slurm test-install lint bench gpu-checks
+.PHONY: install demo test test-slow test-torch-2.11 test-slurm test-install lint bench gpu-checks
 
 install: .venv/installed
 
-.venv/installed: setup.cfg pyproject.toml
+.venv/installed: setup.cfg pyproject.toml examples/own_detector/pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev,bench,deepspeed,mpi]'
+	$(BIN)/pip install --quiet --editable '.[dev,bench,deepspeed,mpi]' --editable examples/own_detector
 	touch $@
 
 demo: install
@@ -16,6 +22,19 @@ demo: install
 # Two files at a time, on a core each: much of a test's time is start-up, which uses one.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+# What is slow by nature: training until something is learned, many ranks, killed jobs and compilers.
+test-slow: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
+
+$(OLD_VENV)/installed: setup.cfg pyproject.toml
+	$(OLD_PYTHON) -m venv $(OLD_VENV)
+	$(OLD_VENV)/bin/pip install --quiet --no-compile --editable . 'torch==2.11.*' 'torchvision==0.26.*' \
+		hypothesis pytest pytest-xdist
+	touch $@
+
+test-torch-2.11: $(OLD_VENV)/installed
+	OMP_NUM_THREADS=1 $(OLD_VENV)/bin/pytest --numprocesses=2 --dist=loadfile $(CORE_TESTS)
 
 # Needs root on Debian: it installs SLURM, and starts two nodes on loopback.
 test-slurm: install

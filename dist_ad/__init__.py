@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # By default PyTorch's threads spin for milliseconds on one that another program has displaced, which makes a busy
 # machine over ten times slower. OpenMP reads this once, when torch is imported.

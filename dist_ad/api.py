@@ -1,31 +1,29 @@
 """dist_ad from Python: load a model, score a scan, open a store. See docs/api.md."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, ClassVar, Generic
 
 import numpy as np
-import torch
 
-from dist_ad.config.load import modality_of
-from dist_ad.data.volume_store import is_store as is_pet_store
+from dist_ad.data.case import S
 from dist_ad.errors import UserError
-from dist_ad.imaging.oct_files import check_shape, standardised
 from dist_ad.imaging.volume import Volume
-from dist_ad.models.description import read_kind
-from dist_ad.models.runtime import Device
-from dist_ad.oct import detect as oct_detect
-from dist_ad.oct import store as oct_store
+from dist_ad.networks.runtime import Device
+from dist_ad.oct.modality import OCT
 from dist_ad.oct.scan import BScan
-from dist_ad.pet import detect as pet_detect
-from dist_ad.pet import store as pet_store
-from dist_ad.pet.cohort import check_tracer
-from dist_ad.pet.findings import find
-from dist_ad.pet.inputs import Images
+from dist_ad.oct.sources.files import check_shape, standardised
+from dist_ad.pet.modality import PET, PetResult
 from dist_ad.pet.scan import Scan, assemble
+from dist_ad.pet.sources.inputs import Images
+from dist_ad.pipeline import model as folders
+from dist_ad.pipeline import registry
+from dist_ad.pipeline.description import read_description
+from dist_ad.pipeline.modality import AnyModality, Modality, R
+from dist_ad.pipeline.modality import Result as OctResult
+from dist_ad.pipeline.shard import find_cases
 
 __all__ = [
     "BScan",
@@ -40,7 +38,6 @@ __all__ = [
     "pet_scan",
 ]
 
-S = TypeVar("S", Scan, BScan)
 AnyPath = str | PathLike[str]
 
 
@@ -70,85 +67,52 @@ class Scans(Mapping[str, S], Generic[S]):
         return self[next(iter(self))]
 
 
-@dataclass(frozen=True, eq=False)
-class PetResult:
-    """The arrays are on the scan's own grid, which `affine` places."""
-
-    score: float
-    flagged: bool
-    map: np.ndarray
-    mask: np.ndarray
-    healed: np.ndarray
-    assessed: np.ndarray
-    affine: np.ndarray
-    lesions: list[dict[str, float]]
-    warnings: list[str]
+def _scans(modality: Modality[Any, S, Any, Any], source: AnyPath) -> Scans[S]:
+    return Scans({case.name: partial(case.read, needs_mask=False) for case in find_cases(modality, Path(source))})
 
 
-@dataclass(frozen=True, eq=False)
-class OctResult:
-    score: float
-    flagged: bool
-    map: np.ndarray
-    mask: np.ndarray
+class _Model(Generic[S, R]):
+    modality: ClassVar[AnyModality]
 
-
-class PetModel:
     def __init__(self, folder: AnyPath, *overrides: str) -> None:
-        detector, self.description, self._options = pet_detect.load(Path(folder), overrides)
-        self._device = Device.choose(self._options.runtime)
-        self._detector = detector.ready(self._device)
+        self._model = model = folders.Model(Path(folder), overrides)
+        if model.detector.modality is not self.modality:
+            raise UserError(f"{folder} holds a model for {model.detector.modality.title}. Use load_model().")
+        self.description = model.description
+        model.predictor.ready(Device.choose(model.options.runtime))
 
-    @staticmethod
-    def read(source: AnyPath) -> Scans[Scan]:
-        return Scans(
-            {study.name: partial(study.read, needs_mask=False) for study in pet_store.find_cases(Path(source))}
-        )
+    @classmethod
+    def read(cls, source: AnyPath) -> Scans[S]:
+        return _scans(cls.modality, source)
 
-    def score(self, scan: Scan | AnyPath) -> PetResult:
-        scan, options = scan if isinstance(scan, Scan) else self.read(scan).only(), self._options
-        maps = self._detector.examine(check_tracer(scan, options.tracer), options.sampling, self._device)
-        found = find(scan, maps, options.threshold, self._detector.settings.growing)
-        arrays = maps.score, found.mask, maps.healed, maps.assessed, scan.suv.affine
-        return PetResult(found.score, bool(found.lesions), *arrays, found.lesions, found.warnings)
+    def score(self, scan: S | AnyPath) -> R:
+        own = self.read(scan).only() if isinstance(scan, str | PathLike) else scan
+        return self.modality.result(own, self._model.predictor.predict(own), self._model.recipe)
 
 
-class OctModel:
-    def __init__(self, folder: AnyPath, *overrides: str) -> None:
-        detector, self.description, self._options = oct_detect.load(Path(folder), overrides)
-        self._device = Device.choose(self._options.runtime)
-        self._detector = self._device.prepare(detector)
+class PetModel(_Model[Scan, PetResult]):
+    modality = PET
 
-    @staticmethod
-    def read(source: AnyPath) -> Scans[BScan]:
-        return Scans({entry.name: entry.read for entry in oct_store.find_cases(Path(source))})
 
-    @torch.no_grad()
+class OctModel(_Model[BScan, OctResult]):
+    modality = OCT
+
     def score(self, scan: BScan | np.ndarray | AnyPath) -> OctResult:
         if isinstance(scan, np.ndarray):
             if scan.ndim != 2:
                 raise UserError(f"A B-scan is a 2D array, and this one is {scan.ndim}D.")
             check_shape("The array", 1, *scan.shape)
             scan = BScan(standardised([scan], "The array")[0])
-        scan = scan if isinstance(scan, BScan) else self.read(scan).only()
-        view = self._detector.view(scan)
-        with self._device.autocast():
-            [output] = self._detector.infer([view], self._device)
-        found, options = self._detector.finding(scan, view, output), self._options
-        return OctResult(found.score, found.score > options.threshold, found.map, found.map >= options.pixel_threshold)
+        return super().score(scan)
 
 
 def load_model(folder: AnyPath, *overrides: str) -> PetModel | OctModel:
     """`overrides` are those of `dist-ad detect`, such as "runtime.device=cpu"."""
-    return (PetModel if modality_of(read_kind(Path(folder))) == "pet" else OctModel)(folder, *overrides)
+    return (PetModel if read_description(Path(folder))["modality"] == PET.name else OctModel)(folder, *overrides)
 
 
 def open_store(folder: AnyPath) -> Scans[Scan] | Scans[BScan]:
-    if is_pet_store(Path(folder)):
-        return PetModel.read(folder)
-    if oct_store.is_store(Path(folder)):
-        return OctModel.read(folder)
-    raise UserError(f"{folder} is not a store. 'dist-ad shard' makes one, and a model's read() takes raw scans.")
+    return _scans(registry.modality_of_store(Path(folder)), folder)
 
 
 def pet_scan(suv: np.ndarray, affine: np.ndarray, ct: np.ndarray | None = None) -> Scan:
@@ -158,8 +122,5 @@ def pet_scan(suv: np.ndarray, affine: np.ndarray, ct: np.ndarray | None = None) 
         raise UserError("The affine must be a 4x4 matrix that can be inverted.")
     if np.ndim(suv) != 3 or (ct is not None and np.shape(ct) != np.shape(suv)):
         raise UserError("The PET must be a 3D array, and the CT of the same shape.")
-    pet, anatomy = (
-        Volume(np.asarray(suv, np.float32), affine),
-        None if ct is None else Volume(np.asarray(ct, np.float32), affine),
-    )
-    return assemble(Images(pet, anatomy, None, {}))
+    anatomy = None if ct is None else Volume(np.asarray(ct, np.float32), affine)
+    return assemble(Images(Volume(np.asarray(suv, np.float32), affine), anatomy, None, {}))

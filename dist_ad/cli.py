@@ -1,15 +1,21 @@
 """The `dist-ad` command. Each subcommand imports what it needs when it runs, so that start-up stays quick."""
 
-import pkgutil
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dist_ad import __version__
 from dist_ad.errors import UserError, exit_with_message, list_cases, raise_for_failed_cases
+from dist_ad.pipeline import registry
 from dist_ad.progress import start_logging
+
+if TYPE_CHECKING:
+    from dist_ad.pipeline.modality import AnyModality
 
 app = typer.Typer(
     help="Find disease in medical scans without lesion labels. Research software, not a medical device.",
@@ -21,31 +27,45 @@ app = typer.Typer(
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 Source = Annotated[Path, typer.Argument(metavar="SRC", help="A folder of scans, a manifest or a store.")]
+ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run's 'model' folder.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Workers = Annotated[int | None, typer.Option(min=1, help="Scans to convert at once.")]
 Detections = Annotated[Path, typer.Argument(metavar="OUT", help="The folder that 'detect' wrote.")]
 
 
-class Modality(StrEnum):
-    pet = "pet"
-    oct = "oct"
+ModalityName = StrEnum("ModalityName", list(registry.MODALITIES))  # type: ignore[misc]
 
 
-DEMOS = {Modality.pet: ("pet_performer", "runs/demo"), Modality.oct: ("oct_vqgan", "runs/demo-oct")}
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"dist-ad {__version__}")
+        raise typer.Exit
 
 
-def _part(job_or_modality: str, name: str) -> Any:
-    """Both modalities' packages offer each command's parts under the same names."""
-    from dist_ad.config.load import modality_of
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
-    return pkgutil.resolve_name(f"dist_ad.{modality_of(job_or_modality)}.{name}")
+
+def _modality_of(results: Path) -> "AnyModality":
+    from dist_ad.pipeline.results import read_recipe
+
+    return registry.modality(read_recipe(results)["model"]["modality"])
 
 
-def _results(folder: Path) -> tuple[str, Any]:
-    from dist_ad.data.results import ResultsFolder
+@contextmanager
+def _on_all_ranks(meeting_folder: Path, overrides: Sequence[str]) -> Iterator[bool]:
+    """Yields whether this is the rank that speaks."""
+    from dist_ad.config.layers import runtime_of
+    from dist_ad.distributed.world import joined
 
-    kind = ResultsFolder(folder).recipe["model"]["kind"]
-    return kind, _part(kind, "results:Results")(folder)
+    with joined(meeting_folder, runtime_of(overrides).device) as world:
+        start_logging(quiet=not world.is_main)
+        yield world.is_main
 
 
 @app.command()
@@ -65,13 +85,12 @@ def launch(
 
 @app.command()
 def demo(
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[pet|oct] [KEY=VALUE]...")] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar=f"[{'|'.join(ModalityName)}] [KEY=VALUE]...")] = None,
 ) -> None:
-    """Run the PET or the OCT job on built-in phantoms, in minutes and with no download."""
-    modality, overrides = Modality.pet, arguments or []
-    if overrides and overrides[0].lower() in DEMOS:
-        modality, overrides = Modality(overrides[0].lower()), overrides[1:]
-    job, run = DEMOS[modality]
+    """Run a modality's job on built-in phantoms, in minutes and with no download."""
+    overrides = arguments or []
+    named = [overrides.pop(0).lower()] if overrides and overrides[0].lower() in registry.MODALITIES else []
+    job, run = registry.modality(*named).demo
     launch(job, ["size=demo", "data.source=phantoms", "cluster=local", f"run_dir={run}", *overrides])
 
 
@@ -134,7 +153,7 @@ def aggregate(
 
 @app.command()
 def shard(
-    modality: Modality,
+    modality: ModalityName,
     source: Source,
     store: Annotated[Path, typer.Argument(help="The store to make, or to add to.")],
     workers: Workers = None,
@@ -142,9 +161,10 @@ def shard(
 ) -> None:
     """Convert scans into a store."""
     from dist_ad.data.ledger import Part
+    from dist_ad.pipeline.shard import find_cases, shard
 
-    own, cases = Part.parse(part), _part(modality, "store:find_cases")(source)
-    failures = _part(modality, "store:shard")(source, cases, store, workers, own)
+    own, kind = Part.parse(part), registry.modality(modality)
+    failures = shard(kind, source, cases := find_cases(kind, source), store, workers, own)
     print(f"Quality page: {store / 'quality.html'}")
     raise_for_failed_cases(failures)
     print(f"{len(cases)} case(s) are in {store}" if own.count == 1 else f"Part {own.index + 1} of {own.count} is done.")
@@ -154,12 +174,9 @@ def shard(
 def verify(store: Annotated[Path, typer.Argument(help="A store that 'shard' made.")]) -> None:
     """Read every case of a store, and name any that is damaged or missing."""
     from dist_ad.data.ledger import Ledger
-    from dist_ad.files import TARS_MARKER, ZARR_MARKER
+    from dist_ad.pipeline.shard import verify
 
-    markers = {ZARR_MARKER: Modality.pet, TARS_MARKER: Modality.oct}
-    if not (modality := next((own for marker, own in markers.items() if (store / marker).is_file()), None)):
-        raise UserError(f"{store} is not a store: it has neither {' nor '.join(markers)}.")
-    count, faults = _part(modality, "store:verify")(store)
+    count, faults = verify(registry.modality_of_store(store), store)
     if refused := Ledger(store).refused():
         print(f"{len(refused)} case(s) were refused at sharding.\n{list_cases(refused)}")
     if faults:
@@ -173,15 +190,13 @@ def convert(
     out: Annotated[Path, typer.Argument(help="The folder for the NIfTI files.")],
     workers: Workers = None,
 ) -> None:
-    """Write each PET study as OUT/<case>/{SUV,CT,SEG}.nii.gz, every image on its own grid."""
-    from dist_ad.pet.convert import convert
-
-    print(f"{convert(source, out, workers)} case(s) are in {out}")
+    """Write each 3D scan as OUT/<case>/{SUV,CT,SEG}.nii.gz, every image on its own grid."""
+    print(f"{registry.modality().convert(source, out, workers)} case(s) are in {out}")
 
 
 @app.command()
 def detect(
-    model: Annotated[Path, typer.Argument(help="A run's 'model' folder.")],
+    model: ModelFolder,
     source: Source,
     out: Annotated[Path, typer.Argument(help="The folder for the results.")],
     overrides: Overrides = None,
@@ -190,37 +205,33 @@ def detect(
 
     Under srun, torchrun or mpirun, the ranks divide the work.
     """
-    from dist_ad.config.layers import runtime_of
-    from dist_ad.models.description import read_kind
+    from dist_ad.pipeline.description import detector_of, read_description
+    from dist_ad.pipeline.shard import find_cases
 
-    kind = read_kind(model)
-    cases = _part(kind, "store:find_cases")(source)
+    cases = find_cases(detector_of(read_description(model), model).modality, source)
+    with _on_all_ranks(out, overrides or []) as speaks:
+        from dist_ad.pipeline.detect import detect
+        from dist_ad.pipeline.model import Model
 
-    from dist_ad.distributed.world import joined
-
-    with joined(out, runtime_of(overrides or []).device) as world:
-        start_logging(quiet=not world.is_main)
-        _part(kind, "detect:detect")(model, cases, out, overrides or [])
-        if world.is_main:
+        raise_for_failed_cases(detect(Model(model, overrides or []), cases, out))
+        if speaks:
             print(f"Scores: {out / 'scores.csv'}")
 
 
 @app.command()
 def calibrate(
-    model: Annotated[Path, typer.Argument(help="An OCT model.")],
+    model: ModelFolder,
     source: Source,
     new_model: Annotated[Path, typer.Argument(help="The model folder to write.")],
     overrides: Overrides = None,
 ) -> None:
-    """Set an OCT model's thresholds anew on another site's scans, without training. Normal scans are enough."""
-    from dist_ad.models.description import read_kind
+    """Set a model's thresholds anew on another site's scans, without training. Normal scans are enough."""
+    from dist_ad.pipeline.calibrate import recalibrate
 
-    if not read_kind(model).startswith(Modality.oct):
-        raise UserError(f"{model} is a PET model. Give 'dist-ad detect' a threshold=, or fine-tune with init_from=.")
-    from dist_ad.oct.recalibrate import recalibrate
-
-    recalibrate(model, source, new_model, overrides or [])
-    print(f"Model: {new_model}")
+    with _on_all_ranks(new_model.absolute().parent, overrides or []) as speaks:
+        recalibrate(model, source, new_model, overrides or [])
+        if speaks:
+            print(f"Model: {new_model}")
 
 
 @app.command()
@@ -228,10 +239,12 @@ def evaluate(out: Detections, source: Source) -> None:
     """Compare the results in OUT with the labels and masks in SRC, and write OUT/metrics.json."""
     from dist_ad.evaluation.metrics import summary
     from dist_ad.files import write_json
+    from dist_ad.pipeline.evaluate import evaluate
+    from dist_ad.pipeline.shard import find_cases
 
-    kind, results = _results(out)
-    metrics = _part(kind, "evaluate:evaluate")(results, _part(kind, "store:find_cases")(source))
-    if not (figures := summary(metrics, _part(kind, "evaluate:TITLES"))):
+    results = (modality := _modality_of(out)).results(out)
+    metrics = evaluate(modality, results, find_cases(modality, source))
+    if not (figures := summary(metrics, results.judge().titles)):
         raise UserError(f"No scan in {source} has a mask or a class, so there is nothing to compare with.")
     write_json(out / "metrics.json", {"data": str(source.absolute()), "results": results.digest()} | metrics)
     for title, value in figures.items():
@@ -242,13 +255,15 @@ def evaluate(out: Detections, source: Source) -> None:
 def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wrote, or a run folder.")]) -> None:
     """Write OUT/report.html, with the figures of 'evaluate' if it has been run."""
     from dist_ad.files import read_json
+    from dist_ad.pipeline.report import write_report
 
-    kind, results = _results(out / "detections" if (out / "plan.json").is_file() else out)
+    folder = out / "detections" if (out / "plan.json").is_file() else out
+    results = (modality := _modality_of(folder)).results(folder)
     metrics = read_json(out / "metrics.json") if (out / "metrics.json").is_file() else {}
     if "results" in metrics and metrics["results"] != results.digest():
         print("Scans have been scored since 'evaluate', so its figures are left out. Run it again.", file=sys.stderr)
         metrics = {}
-    _part(kind, "report:write_report")(out / "report.html", results, metrics)
+    write_report(out / "report.html", modality, results, metrics)
     print(f"Report: {out / 'report.html'}")
 
 
@@ -258,13 +273,8 @@ def export(
     source: Source,
     folder: Annotated[Path, typer.Argument(metavar="DEST", help="The folder for the files.")],
 ) -> None:
-    """Write each PET mask as a DICOM SEG on its series in SRC. These files carry the patient's identity."""
-    kind, results = _results(out)
-    if not kind.startswith(Modality.pet):
-        raise UserError(f"{out} holds OCT results, and DICOM SEG is written for PET alone.")
-    from dist_ad.pet.export import export
-
-    print(f"{export(results, source, folder)} DICOM SEG file(s) are in {folder}")
+    """Write each 3D mask as a DICOM SEG on its series in SRC. These files carry the patient's identity."""
+    print(f"{_modality_of(out).export(out, source, folder)} DICOM SEG file(s) are in {folder}")
 
 
 @app.command()

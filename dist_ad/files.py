@@ -22,7 +22,7 @@ DIGEST_LENGTH = 16
 MAX_NAME_BYTES = 150
 #: A file's name need not be valid UTF-8. The escapes that stand in for its odd bytes are valid in JSON.
 TEXT: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace"}
-#: The file by which each of our folders is known: results, a PET store, an OCT store.
+#: The file by which each of our folders is known: results, a Zarr store, a store of tars.
 OUR_MARKERS = RESULTS_MARKER, ZARR_MARKER, TARS_MARKER = "detection.json", "zarr.json", "store.json"
 
 
@@ -177,7 +177,7 @@ def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
 
 
 def files_under(path: Path) -> list[Path]:
-    return [file for _, own in walk(path) for file in own] if path.is_dir() else [path] * path.exists()
+    return [file for _, own in walk(path) for file in own] if path.is_dir() else [path] if path.exists() else []
 
 
 def walk_inputs(root: Path) -> Iterator[tuple[Path, list[Path]]]:

@@ -1,45 +1,29 @@
-"""What a job declares about each of its stages, and what a stage is handed when it runs."""
+"""A stage of a job: its settings, its work, and the key by which finished work is found again."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, dataclass_transform
 
-from dist_ad.config.common import JobSettings
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
-S = TypeVar("S", bound=JobSettings)
+from dist_ad.config.execution import Execution
+from dist_ad.config.section import NOT_IN_KEY
+from dist_ad.errors import UserError
+from dist_ad.files import digest_path
 
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    #: "module:function", so that planning a run imports no torch. It is called with a StageContext.
-    function: str
-    #: Every setting that the outputs depend on, as JSON values.
-    settings: Mapping[str, Any]
-    #: The outputs of earlier stages that it reads, each as "stage/entry".
-    needs: tuple[str, ...] = ()
-    #: Outputs that also appear at the top of the run folder.
-    publishes: tuple[str, ...] = ()
-    #: Whether all ranks take part. Otherwise rank 0 works alone.
-    parallel: bool = False
-    #: For a training: ranks beyond this many have nothing to do.
-    batch_size: int | None = None
-    #: Raises a UserError for anything that would stop the stage. It runs before the first stage starts.
-    check: Callable[[], object] | None = field(default=None, compare=False)
-
-    #: For a stage that runs a network on one rank. A parallel one always may have a GPU.
-    uses_device: bool = False
-
-    @property
-    def parents(self) -> list[str]:
-        return list(dict.fromkeys(need.partition("/")[0] for need in self.needs))
+#: The file that a stage leaves in its folder if it makes weights, and that a model folder holds.
+WEIGHTS = "weights.safetensors"
+#: The digest of each file that a job's settings name, by its path. A launch works each out once.
+Contents = dict[str, str]
 
 
 @dataclass(frozen=True)
-class StageContext(Generic[S]):
+class StageContext:
     name: str
-    settings: S
+    execution: Execution
     #: The path of each declared need.
     inputs: Mapping[str, Path]
     #: These three folders belong to one set of settings and inputs, so whatever they hold can be resumed.
@@ -48,10 +32,77 @@ class StageContext(Generic[S]):
     tensorboard: Path
     #: For what outlasts a change of settings, such as the store of scans.
     shared: Path
-    #: The stage's own `settings`, as they were at the launch.
-    planned: Mapping[str, Any] = field(default_factory=dict)
+    #: As they were at the launch.
+    contents: Contents = field(default_factory=dict)
+
+
+def key_of(value: Any, contents: Contents, setting: str = "") -> Any:
+    """As JSON, with each path replaced by a digest of its content, and without what is marked as changing no result."""
+    if isinstance(value, Path):
+        if str(value) not in contents:
+            if not value.exists():
+                raise UserError(f"{setting}: there is no file {value}.")
+            contents[str(value)] = digest_path(value)
+        return contents[str(value)]
+    if isinstance(value, BaseModel):
+        value = {name: own for name, own in value if NOT_IN_KEY not in type(value).model_fields[name].metadata}
+    elif hasattr(value, "as_key"):
+        return value.as_key(contents)
+    elif is_dataclass(value):
+        value = {own.name: getattr(value, own.name) for own in fields(value) if own.compare}
+    if isinstance(value, Mapping):
+        return {name: key_of(own, contents, f"{setting}.{name}".lstrip(".")) for name, own in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [key_of(own, contents, setting) for own in (value if isinstance(value, Sequence) else sorted(value))]
+    return to_jsonable_python(value)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+class Stage(ABC):
+    """Every subclass is a dataclass. Its fields are all the settings that `run` can see, and they make up its key.
+
+    A launch builds stages on a login node, so the built-in ones import torch only when they run.
+    """
+
+    name: ClassVar[str]
+    #: Raise it when a change to the code changes the output. The next launch then does the stage again.
+    version: ClassVar[int] = 1
+    #: Outputs that also appear at the top of the run folder.
+    publishes: ClassVar[tuple[str, ...]] = ()
+    #: Whether it writes WEIGHTS, for the model's network of the same name.
+    makes_weights: ClassVar[bool] = False
+    #: Whether all ranks take part. Otherwise rank 0 works alone.
+    parallel: ClassVar[bool] = False
+    #: For a stage that runs a network on one rank. A parallel one always may have a GPU.
+    uses_device: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        dataclass(frozen=True, kw_only=True)(cls)
+
+    @classmethod
+    def names(cls) -> set[str]:
+        """Of all the stages that have been imported."""
+        return {getattr(cls, "name", "all"), *(name for kind in cls.__subclasses__() for name in kind.names())}
 
     @property
-    def tested(self) -> Path:
-        """The list of the scans to test on."""
-        return self.inputs.get("external/test.json") or self.inputs["shard/test.json"]
+    def needs(self) -> tuple[str, ...]:
+        """The outputs of earlier stages that it reads, each as "stage/entry"."""
+        return ()
+
+    @property
+    def batch_size(self) -> int | None:
+        """For a training: ranks beyond this many have nothing to do."""
+        return None
+
+    def check(self) -> None:  # noqa: B027
+        """Raises a UserError for anything that would stop the stage. It runs before the first stage starts."""
+
+    @abstractmethod
+    def run(self, context: StageContext) -> None: ...
+
+    def key(self, contents: Contents) -> dict[str, Any]:
+        # A base class's version counts too, and so does the package: two detectors may name a stage alike.
+        versions = [vars(kind)["version"] for kind in type(self).__mro__ if "version" in vars(kind)]
+        code = f"{self.__module__.partition('.')[0]}.{type(self).__name__}"
+        return {"code": code, "versions": versions, "settings": key_of(self, contents)}

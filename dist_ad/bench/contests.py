@@ -8,8 +8,8 @@ from typing import Any
 
 from dist_ad.bench import oct_scoring, peers, sharding, workloads
 from dist_ad.bench.measure import Builder
-from dist_ad.config.common import Runtime
-from dist_ad.models.runtime import Device
+from dist_ad.config.execution import Runtime
+from dist_ad.networks.runtime import Device
 
 #: A label, and what to time under which runtime.
 Setting = tuple[str, Builder, Runtime]
@@ -40,7 +40,7 @@ class Contest:
 
 def _settings(shipped: Builder, tuned: Builder, label: str, runtime: Runtime, fp32_too: bool) -> Iterator[Setting]:
     yield "as shipped", shipped, runtime.model_copy(update={"precision": "fp32", "compile": False})
-    for precision in sorted({"bf16" if Device.choose(runtime).bf16 else "fp32", *["fp32"] * fp32_too}):
+    for precision in sorted({"bf16" if Device.choose(runtime).bf16 else "fp32", *(["fp32"] if fp32_too else [])}):
         for compiled in (False, True):
             chosen = runtime.model_copy(update={"precision": precision, "compile": compiled})
             yield f"{precision}, {label}{', compiled' if compiled else ''}", tuned, chosen

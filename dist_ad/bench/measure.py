@@ -15,8 +15,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, baddbmm_flop
 
 from dist_ad.bench.workloads import Work
-from dist_ad.config.common import JobSettings, Runtime
-from dist_ad.models.runtime import Device
+from dist_ad.config.execution import Runtime
+from dist_ad.networks.runtime import Device
+from dist_ad.pipeline.detector import JobSettings
 
 Builder = Callable[[Any, Device], Work]
 

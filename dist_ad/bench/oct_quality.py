@@ -1,6 +1,6 @@
 """`python -m dist_ad.bench.oct_quality DATA MODEL...`: OCT models beside PatchCore, on validation scans.
 
-It gives the AUROC on the scans as they are, and the pixel AP and best Dice on the normal ones after they are given
+It gives the AUROC on the scans as they are, and the AUPRC and best Dice on the normal ones after they are given
 synthetic fluid, white borders, and another scale and noise level. That fluid is not made as the training negatives are.
 """
 
@@ -14,17 +14,18 @@ from PIL import Image
 from scipy import ndimage
 
 from dist_ad.bench.oct_scoring import patchcore_input, patchcore_model
-from dist_ad.config.common import Runtime
+from dist_ad.config.execution import Runtime
 from dist_ad.evaluation.metrics import PooledPrecision, auroc
-from dist_ad.models.description import read_kind
-from dist_ad.models.runtime import Device
-from dist_ad.oct.detector import Finding, detector_class
-from dist_ad.oct.retina import find_retina
-from dist_ad.oct.roi import resize
+from dist_ad.networks.runtime import Device
+from dist_ad.oct.anatomy.retina import find_retina
+from dist_ad.oct.anatomy.roi import resize
+from dist_ad.oct.modality import OCT
 from dist_ad.oct.scan import BScan
-from dist_ad.oct.store import find_cases
+from dist_ad.pipeline.modality import Prediction
+from dist_ad.pipeline.model import Model
+from dist_ad.pipeline.shard import find_cases
 
-Scorer = Callable[[BScan], Finding]
+Scorer = Callable[[BScan], Prediction]
 
 
 def with_fluid_from_elsewhere(pixels: np.ndarray, seed: int) -> BScan:
@@ -80,33 +81,26 @@ def _patchcore(training: Sequence[BScan], device: Device) -> Scorer:
     points = torch.cat([part.float() @ projection for part in patches.split(8192)])
     model.memory_bank = patches[greedy_coreset(points, len(points) // 100)].float()
 
-    def score(scan: BScan) -> Finding:
+    def score(scan: BScan) -> Prediction:
         found = model(patchcore_input([scan.pixels], device.place))
-        return Finding(float(found.pred_score), resize(found.anomaly_map[0, 0].cpu().numpy(), scan.pixels.shape))
-
-    return score
-
-
-def _ours(folder: Path, device: Device) -> Scorer:
-    detector = device.prepare(detector_class(read_kind(folder)).load(folder)[0])
-
-    def score(scan: BScan) -> Finding:
-        view = detector.view(scan)
-        with device.autocast():
-            return detector.conclude(scan, view, detector.infer([view], device)[0])
+        return Prediction(float(found.pred_score), resize(found.anomaly_map[0, 0].cpu().numpy(), scan.pixels.shape))
 
     return score
 
 
 @torch.no_grad()
 def main(data: Path, models: Sequence[Path]) -> None:
-    entries, device = find_cases(data), Device.choose(Runtime())
-    training, validation = ([entry.read() for entry in entries if entry.split == split] for split in ("train", "val"))
+    cases, device = find_cases(OCT, data), Device.choose(Runtime())
+    training, validation = ([case.read() for case in cases if case.split == split] for split in ("train", "val"))
     normal = [scan for scan in validation if scan.label == "normal"]
     shifted = [with_fluid_from_elsewhere(scan.pixels, seed) for seed, scan in enumerate(normal)]
-    print("AUROC  Pixel AP  Best Dice")
+    print("AUROC     AUPRC  Best Dice")
     for model in [*models, None]:
-        score = _ours(model, device) if model else _patchcore([s for s in training if s.label == "normal"], device)
+        score = (
+            Model(model).predictor.ready(device).predict
+            if model
+            else _patchcore([s for s in training if s.label == "normal"], device)
+        )
         area = auroc([score(scan).score for scan in validation], [scan.label == "lesions" for scan in validation])
         pixels = PooledPrecision()
         for scan in shifted:

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_ad.bench.workloads import Work
-from dist_ad.config.oct import FeaturesJob
-from dist_ad.models.runtime import Device
-from dist_ad.oct.detector import FeatureDetector
-from dist_ad.oct.examine import BATCH, examine
+from dist_ad.networks.runtime import Device
+from dist_ad.oct.anatomy.roi import resize
+from dist_ad.oct.detectors.features.predictor import FeaturesPredictor
+from dist_ad.oct.detectors.features.settings import FeaturesJob
 from dist_ad.oct.phantoms import phantom
-from dist_ad.oct.roi import resize
-from dist_ad.oct.scan import BScan, Entry
+from dist_ad.oct.scan import BScan, OctCase
+from dist_ad.pipeline.detect import predict_each
 from dist_ad.progress import Progress
 
 SCANS, SHAPE = 32, (496, 512)
@@ -32,14 +32,15 @@ def describe(_: FeaturesJob) -> str:
 
 
 def ours(job: FeaturesJob, device: Device) -> Work:
-    detector = device.prepare(FeatureDetector(job.detector)).eval()
-    for buffer in detector.memory.buffers():
+    predictor = FeaturesPredictor(job.model).ready(device)
+    for buffer in predictor.memory.buffers():
         buffer.normal_()
-    entries = [Entry("", "", 0, "", "", "", None, "unknown", None, 0, lambda x=x: BScan(x)) for x in _scans()]  # type: ignore[misc]
+    blank: dict[str, Any] = dict.fromkeys(("name", "source", "stamp", "annotation_stamp", "patient", "split", "volume"))
+    cases = [OctCase(**blank, label="unknown", position=0, load=lambda _, x=x: BScan(x)) for x in _scans()]  # type: ignore[misc]
 
     def run() -> None:
-        with Progress("detect", len(entries), visible=False) as progress:
-            assert not examine(detector, entries, device, lambda *_: None, progress)
+        with Progress("detect", len(cases), visible=False) as progress:
+            assert not predict_each(predictor, cases, lambda *_: None, progress)
 
     return Work.of(run)
 
@@ -67,9 +68,13 @@ def patchcore(_: FeaturesJob, device: Device, channels_last: bool) -> Work:
 
     @torch.no_grad()
     def run() -> None:
-        for first in range(0, len(scans), BATCH):
+        for first in range(0, len(scans), FeaturesPredictor.batch_size):
             with device.autocast():
-                found = model(patchcore_input(scans[first : first + BATCH], device.place).to(memory_format=layout))
+                found = model(
+                    patchcore_input(scans[first : first + FeaturesPredictor.batch_size], device.place).to(
+                        memory_format=layout
+                    )
+                )
             F.interpolate(found.anomaly_map.float(), SHAPE, mode="bilinear").cpu()
 
     return Work.of(run)

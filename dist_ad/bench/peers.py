@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_ad.bench.workloads import MARKED_SHARE, Work, random_tokens, random_volumes, scoring_work
-from dist_ad.config.networks import VqganNetwork
-from dist_ad.config.oct import VqganJob
-from dist_ad.config.pet import PetJob
-from dist_ad.models.runtime import Device
+from dist_ad.bench.workloads import MARKED_FRACTION, Work, random_tokens, random_volumes, scoring_work
+from dist_ad.networks.runtime import Device
+from dist_ad.oct.detectors.vqgan.settings import VqganJob
+from dist_ad.pet.detectors.performer.settings import PerformerJob, VqganNetwork
 
 
 def monai_vqvae(settings: VqganNetwork) -> Any:
@@ -66,11 +65,11 @@ def _tuned(network: Any, device: Device, layout: torch.memory_format | None) -> 
     return network
 
 
-def _monai(job: PetJob, device: Device, channels_last: bool) -> Any:
+def _monai(job: PerformerJob, device: Device, channels_last: bool) -> Any:
     return _tuned(monai_vqvae(job.pet_vqgan.network), device, torch.channels_last_3d if channels_last else None)
 
 
-def vqgan3d_step(job: PetJob, device: Device, channels_last: bool) -> Work:
+def vqgan3d_step(job: PerformerJob, device: Device, channels_last: bool) -> Work:
     network = _monai(job, device, channels_last).train()
     volumes = random_volumes(job, job.pet_vqgan.training.batch_size, device)[:, None]
 
@@ -105,7 +104,7 @@ def vqgan2d_step(job: VqganJob, device: Device, channels_last: bool) -> Work:
     return _training(network, lambda: F.l1_loss(network.decoder(network.encoder(images)).float(), images), device)
 
 
-def score(job: PetJob, device: Device, channels_last: bool) -> Work:
+def score(job: PerformerJob, device: Device, channels_last: bool) -> Work:
     network = _monai(job, device, channels_last)
 
     def decode(tokens: Tensor) -> Tensor:
@@ -124,7 +123,7 @@ def _use_native_kernel(network: nn.Module, source: Path, place: torch.device) ->
     from torch.utils.cpp_extension import load
 
     sys.path.append(str(source))
-    for file in ["causal_product_cpu.cpp", *["causal_product_cuda.cu"] * (place.type == "cuda")]:
+    for file in ["causal_product_cpu.cpp", *(["causal_product_cuda.cu"] if place.type == "cuda" else [])]:
         path = source / "fast_transformers" / "causal_product" / file
         built = load(path.stem, [str(path)], extra_cflags=["-O3", "-fopenmp", "-ffast-math", "-march=native"])
         sys.modules[f"fast_transformers.causal_product.{path.stem}"] = built  # type: ignore[assignment]
@@ -139,7 +138,7 @@ def _use_native_kernel(network: nn.Module, source: Path, place: torch.device) ->
             module.causal_linear_fn = attend
 
 
-def _performer(job: PetJob, device: Device, tf32: bool, kernel_source: Path | None) -> Any:
+def _performer(job: PerformerJob, device: Device, tf32: bool, kernel_source: Path | None) -> Any:
     from performer_pytorch import PerformerLM
 
     settings, codes = job.performer.network, job.pet_vqgan.network.codebook.codes
@@ -147,7 +146,7 @@ def _performer(job: PetJob, device: Device, tf32: bool, kernel_source: Path | No
     with contextlib.redirect_stdout(io.StringIO()):
         network = PerformerLM(
             num_tokens=codes,
-            max_seq_len=math.prod(job.detector.token_grid),
+            max_seq_len=math.prod(job.model.token_grid),
             dim=settings.width,
             depth=settings.layers,
             heads=settings.heads,
@@ -170,7 +169,7 @@ def _performer(job: PetJob, device: Device, tf32: bool, kernel_source: Path | No
     return network
 
 
-def performer_step(job: PetJob, device: Device, tf32: bool, kernel_source: Path | None) -> Work:
+def performer_step(job: PerformerJob, device: Device, tf32: bool, kernel_source: Path | None) -> Work:
     network = _performer(job, device, tf32, kernel_source)
     pet, ct = random_tokens(job, 2 * job.performer.training.batch_size, device).flatten(1).chunk(2)
 
@@ -180,7 +179,7 @@ def performer_step(job: PetJob, device: Device, tf32: bool, kernel_source: Path 
     return _training(network, loss, device)
 
 
-def scan(job: PetJob, device: Device, tf32: bool, kernel_source: Path | None) -> Work:
+def scan(job: PerformerJob, device: Device, tf32: bool, kernel_source: Path | None) -> Work:
     """Healing alone, extrapolated. It keeps no state, so each marked token takes a pass over what lies before it."""
     network = _performer(job, device, tf32, kernel_source).eval()
     pet, ct = random_tokens(job, 2, device).flatten(1).split(1)
@@ -190,4 +189,4 @@ def scan(job: PetJob, device: Device, tf32: bool, kernel_source: Path | None) ->
         with device.autocast():
             network(pet[:, : pet.shape[1] // 2], context=network.ct_embedding(ct))
 
-    return Work.of(run, times=round(MARKED_SHARE * pet.shape[1]) * job.sampling.sequences)
+    return Work.of(run, times=round(MARKED_FRACTION * pet.shape[1]) * job.sampling.sequences)

@@ -11,11 +11,12 @@ from rich.table import Table
 
 from dist_ad.bench.contests import CONTESTS, GROWTH, Contest, Setting
 from dist_ad.bench.measure import in_own_process
-from dist_ad.config.common import JobSettings
 from dist_ad.config.layers import runtime_of
-from dist_ad.config.load import JOBS, foreign_keys, load_job
 from dist_ad.errors import UserError
-from dist_ad.models.runtime import Device
+from dist_ad.launch.jobs import foreign_keys, load_job
+from dist_ad.networks.runtime import Device
+from dist_ad.pipeline import registry
+from dist_ad.pipeline.detector import JobSettings
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,8 @@ FUSED = "fused kernels and CUDA graphs"
 
 def _job(contest: Contest, overrides: Sequence[str]) -> JobSettings:
     sizes = contest.on_a_cpu if Device.choose(runtime_of(overrides)).place.type == "cpu" else []
-    own = [override for override in overrides if override.partition("=")[0] not in foreign_keys(JOBS[contest.job])]
+    foreign = foreign_keys(registry.detector(contest.job).Job)
+    own = [override for override in overrides if override.partition("=")[0] not in foreign]
     return load_job(contest.job, [*contest.overrides, *sizes, *own])
 
 
@@ -95,7 +97,7 @@ def print_table(rows: Sequence[Row]) -> None:
             "Ours": text("{:.3f} s", row["seconds"]),
             "Ours, fused": text("{:.3f} s", row.get("fused_seconds")),
             "Peak": text("{:.1f} GiB", row["peak_gib"]),
-            "Share of floor": text("{:.0%}", row["floor_seconds"], row["seconds"]),
+            "Fraction of floor": text("{:.0%}", row["floor_seconds"], row["seconds"]),
             "Peer as shipped": text("{:.3f} s", row.get("peer_shipped_seconds")),
             "Peer tuned": text("{:.3f} s", row["peer_seconds"]),
             "Ratio": text("{:.1f}x", row["peer_seconds"], row["seconds"]),

@@ -4,28 +4,30 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import Self, cast
 
 import torch
 from torch import Tensor
 
-from dist_ad.config.common import JobSettings, Training
-from dist_ad.config.oct import VqganJob
-from dist_ad.config.pet import PetJob
+from dist_ad.config.training import Training
 from dist_ad.data.order import global_batch
-from dist_ad.models.runtime import Device
-from dist_ad.models.vqgan3d import Vqgan3d
-from dist_ad.oct import vqgan_task as oct_vqgan
-from dist_ad.pet import vqgan_task as pet_vqgan
-from dist_ad.pet.detector import Detector
-from dist_ad.pet.heal import chances
-from dist_ad.pet.performer_task import PerformerTask
-from dist_ad.pet.scoring import reconstruct, score_samples
+from dist_ad.networks.runtime import Device
+from dist_ad.oct.detectors.vqgan.settings import VqganJob
+from dist_ad.pet.detectors.performer.healing import token_probabilities
+from dist_ad.pet.detectors.performer.predictor import PerformerPredictor
+from dist_ad.pet.detectors.performer.scoring import reconstruct, score_samples
+from dist_ad.pet.detectors.performer.settings import PerformerJob
+from dist_ad.pet.detectors.performer.vqgan import Vqgan3d
+from dist_ad.pipeline.detector import JobSettings
+from dist_ad.pipeline.job import stages
+from dist_ad.stage import StageContext
 from dist_ad.train.loop import build_engine, take_step
+from dist_ad.train.stage import TrainingStage
 from dist_ad.train.task import Batch, Task
 
 #: About what a trained model marks.
-MARKED_SHARE = 0.07
+MARKED_FRACTION = 0.07
 TOTAL_STEPS = 1000
 
 
@@ -42,15 +44,15 @@ class Work:
         return cls(run, run, times)
 
 
-def random_tokens(job: PetJob, count: int, device: Device) -> Tensor:
-    return torch.randint(job.pet_vqgan.network.codebook.codes, (count, *job.detector.token_grid), device=device.place)
+def random_tokens(job: PerformerJob, count: int, device: Device) -> Tensor:
+    return torch.randint(job.pet_vqgan.network.codebook.codes, (count, *job.model.token_grid), device=device.place)
 
 
-def random_volumes(job: PetJob, count: int, device: Device) -> Tensor:
+def random_volumes(job: PerformerJob, count: int, device: Device) -> Tensor:
     return torch.rand(count, *job.field_of_view.shape, device=device.place)
 
 
-def scoring_work(job: PetJob, device: Device, decode: Callable[[Tensor], Tensor]) -> Work:
+def scoring_work(job: PerformerJob, device: Device, decode: Callable[[Tensor], Tensor]) -> Work:
     """`decode` turns token grids into samples. The peer has no KDE of its own, so both sides use ours."""
     tokens = random_tokens(job, job.sampling.sequences, device)
     suv = job.intensity.suv_ceiling * random_volumes(job, 1, device)[0]
@@ -65,32 +67,42 @@ def scoring_work(job: PetJob, device: Device, decode: Callable[[Tensor], Tensor]
     return Work(lambda: run(len(tokens)), lambda: run(min(2, len(tokens))))
 
 
-def score(job: PetJob, device: Device) -> Work:
+def score(job: PerformerJob, device: Device) -> Work:
     vqgan = device.prepare(Vqgan3d(job.pet_vqgan.network)).eval()
     return scoring_work(
         job, device, lambda tokens: reconstruct(vqgan, tokens, range(len(tokens)), job.sampling.decodes)
     )
 
 
-def _detector_and_scan(job: PetJob, device: Device) -> tuple[Detector, Tensor, Tensor]:
+def _predictor_and_scan(job: PerformerJob, device: Device) -> tuple[PerformerPredictor, Tensor, Tensor]:
     suv, ct = random_volumes(job, 2, device)
-    return Detector(job.detector).ready(device), job.intensity.suv_ceiling * suv, job.intensity.hu_limit * ct
+    return PerformerPredictor(job.model).ready(device), job.intensity.suv_ceiling * suv, job.intensity.hu_limit * ct
 
 
 @torch.no_grad()
-def scan(job: PetJob, device: Device) -> Work:
-    detector, suv, ct = _detector_and_scan(job, device)
+def scan(job: PerformerJob, device: Device) -> Work:
+    predictor, suv, ct = _predictor_and_scan(job, device)
     with device.autocast():
-        below = float(chances(detector.performer, *detector.tokenise(suv, ct)).quantile(MARKED_SHARE))
-    sampling = job.sampling.model_copy(update={"mark_below": below})
-    brief = sampling.model_copy(update={"sequences": min(2, sampling.sequences)})
+        below = float(token_probabilities(predictor.performer, *predictor.tokenise(suv, ct)).quantile(MARKED_FRACTION))
+
+    @torch.no_grad()
+    def run(sequences: int) -> None:
+        predictor.sampling = job.sampling.model_copy(update={"mark_below": below, "sequences": sequences})
+        predictor.score(suv, ct)
+
     # The first whole run compiles what is left, and the median leaves it out.
-    return Work(lambda: detector.score(suv, ct, sampling, device), lambda: detector.score(suv, ct, brief, device))
+    return Work(lambda: run(job.sampling.sequences), lambda: run(min(2, job.sampling.sequences)))
 
 
-def tokenise(job: PetJob, device: Device) -> Work:
-    detector, suv, ct = _detector_and_scan(job, device)
-    return Work.of(torch.no_grad()(device.autocast()(lambda: detector.tokenise(suv, ct))))
+def tokenise(job: PerformerJob, device: Device) -> Work:
+    predictor, suv, ct = _predictor_and_scan(job, device)
+    return Work.of(torch.no_grad()(device.autocast()(lambda: predictor.tokenise(suv, ct))))
+
+
+def task_of(job: JobSettings, name: str, total_steps: int = TOTAL_STEPS) -> Task:
+    """As a job would train it, but without the inputs of a run."""
+    context = StageContext(name, job, {}, Path(), Path(), Path(), Path())
+    return cast(TrainingStage, stages(job)[name]).task(context, total_steps)
 
 
 def _training(job: JobSettings, task: Task, training: Training, batch: Batch, device: Device) -> Work:
@@ -103,16 +115,16 @@ def _training(job: JobSettings, task: Task, training: Training, batch: Batch, de
     return Work.of(run)
 
 
-def performer_step(job: PetJob, device: Device) -> Work:
+def performer_step(job: PerformerJob, device: Device) -> Work:
     training = job.performer.training
-    batch = {modality: random_tokens(job, training.batch_size, device).flatten(1) for modality in ("pet", "ct")}
-    return _training(job, PerformerTask(job), training, batch, device)
+    batch = {channel: random_tokens(job, training.batch_size, device).flatten(1) for channel in ("pet", "ct")}
+    return _training(job, task_of(job, "performer"), training, batch, device)
 
 
-def vqgan3d_step(job: PetJob, device: Device) -> Work:
+def vqgan3d_step(job: PerformerJob, device: Device) -> Work:
     training = job.pet_vqgan.training
     batch = {"pet": random_volumes(job, training.batch_size, device).half()}
-    return _training(job, pet_vqgan.VqganTask(job, "pet"), training, batch, device)
+    return _training(job, task_of(job, "pet_vqgan"), training, batch, device)
 
 
 def vqgan2d_step(job: VqganJob, device: Device) -> Work:
@@ -123,34 +135,34 @@ def vqgan2d_step(job: VqganJob, device: Device) -> Work:
     roi = torch.zeros_like(image, dtype=torch.bool)
     roi[:, :, side // 3 : 2 * side // 3] = True
     batch = {"image": image, "roi": roi, "positive": positive, "positive_roi": roi}
-    return _training(job, oct_vqgan.VqganTask(job, TOTAL_STEPS), training, batch, device)
+    return _training(job, task_of(job, "vqgan"), training, batch, device)
 
 
-def _shape(job: PetJob) -> str:
+def _shape(job: PerformerJob) -> str:
     return "x".join(map(str, job.field_of_view.shape))
 
 
-def _sequence(job: PetJob) -> str:
-    return f"{math.prod(job.detector.token_grid):,} tokens, {job.performer.network.layers} layers"
+def _sequence(job: PerformerJob) -> str:
+    return f"{math.prod(job.model.token_grid):,} tokens, {job.performer.network.layers} layers"
 
 
-def describe_score(job: PetJob) -> str:
+def describe_score(job: PerformerJob) -> str:
     return f"{job.sampling.sequences}x{job.sampling.decodes} decodes + KDE, {_shape(job)}"
 
 
-def describe_scan(job: PetJob) -> str:
+def describe_scan(job: PerformerJob) -> str:
     return f"One scan healed {job.sampling.sequences} times, {_shape(job)}, {_sequence(job)}"
 
 
-def describe_tokenise(job: PetJob) -> str:
+def describe_tokenise(job: PerformerJob) -> str:
     return f"Tokenise PET and CT, {_shape(job)}"
 
 
-def describe_performer_step(job: PetJob) -> str:
+def describe_performer_step(job: PerformerJob) -> str:
     return f"Performer + CT training step, {_sequence(job)}"
 
 
-def describe_vqgan3d_step(job: PetJob) -> str:
+def describe_vqgan3d_step(job: PerformerJob) -> str:
     kind = "VQ-GAN" if job.pet_vqgan.loss.adversarial else "VQ-VAE"
     return f"3D {kind} training step, batch {job.pet_vqgan.training.batch_size}, {_shape(job)}"
 

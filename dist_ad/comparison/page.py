@@ -39,8 +39,9 @@ def compare(folders: Sequence[Path], page: Path) -> str:
     own = {f"validation_{figure}": title for figure, title in table.validation_columns(runs).items()} | titles
     paired = {
         f"{figure}_minus_{name}": f"{titles[figure]} minus the {name} row's"
-        for figure in table.paired_figures(runs) * (len(runs) > 1)
+        for figure in table.paired_figures(runs)
         for name in table.REFERENCES
+        if len(runs) > 1
     }
     tables = {
         heading: (list(chosen.values()), [(row["run"], [_cell(row, key, sign) for key in chosen]) for row in rows])

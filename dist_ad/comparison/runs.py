@@ -9,6 +9,8 @@ from typing import Any
 
 from dist_ad.errors import UserError
 from dist_ad.files import RESULTS_MARKER, read_json
+from dist_ad.pipeline import registry, upgrade
+from dist_ad.pipeline.modality import AnyModality
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,8 @@ class Run:
     embedding: list[dict[str, Any]]
 
     @property
-    def is_pet(self) -> bool:
-        return "auprc" in self.metrics
+    def modality(self) -> AnyModality:
+        return registry.modality(self.metrics["modality"])
 
     @property
     def cases(self) -> list[dict[str, Any]]:
@@ -39,7 +41,7 @@ def _optional(path: Path) -> Any:
 
 
 def _read(label: str, folder: Path) -> Run:
-    if "cases" not in (metrics := read_json(folder / "metrics.json")):
+    if "cases" not in (metrics := upgrade.metrics(read_json(folder / "metrics.json"))):
         raise UserError(f"{folder} has no figures for each case. Launch it again, or run 'dist-ad evaluate' on it.")
     model = _optional(folder / "model/model.json") or (_optional(folder / RESULTS_MARKER) or {}).get("model", {})
     calibration = model.get("calibration", {})
@@ -63,6 +65,8 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     found = [variant for folder in folders for variant in _variants(folder)]
     uses = Counter(label for label, _ in found)
     runs = [_read(label if uses[label] == 1 else str(folder), folder) for label, folder in found]
-    if len({run.is_pet for run in runs}) != 1:
-        raise UserError("PET and OCT runs cannot be compared." if runs else "None of these runs is finished.")
+    if len(titles := sorted({run.modality.title for run in runs})) != 1:
+        raise UserError(
+            f"{' and '.join(titles)} runs cannot be compared." if runs else "None of these runs is finished."
+        )
     return runs

@@ -6,34 +6,25 @@ from typing import Any
 from dist_ad.comparison.runs import Run
 from dist_ad.evaluation.intervals import Difference, paired_auroc, paired_t_test
 
-PET_COLUMNS = {
+TITLES = {
     "dice": "Dice",
     "best_dice_upper_bound": "Best Dice (upper bound)",
-    "auprc": "AUPRC",
-    "lesion_sensitivity": "Lesions found",
-    "false_alarms_per_scan": "False alarms a scan",
-    "auroc": "Scan AUROC",
-}
-OCT_COLUMNS = {
-    "auroc": "AUROC",
-    "f1": "F1",
-    "accuracy": "Accuracy",
-    "threshold": "Threshold",
-    "dice": "Dice",
     "miou": "mIoU",
-    "pixel_ap": "Pixel AP",
+    **dict.fromkeys(("auprc", "pixel_ap"), "AUPRC"),
+    "false_alarms_per_scan": "False positives per scan",
+    "auroc": "Scan AUROC",
 }
 VALIDATION_COLUMNS = {"dice": "Dice", "auroc": "AUROC", "pooled_dice": "pooled Dice"}
 REFERENCES = ("previous", "last")
 
 
 def main_figure(runs: Sequence[Run]) -> str:
-    return "dice" if runs[0].is_pet else "auroc"
+    return runs[0].modality.compared[0]
 
 
 def columns(runs: Sequence[Run]) -> dict[str, str]:
-    titles = PET_COLUMNS if runs[0].is_pet else OCT_COLUMNS
-    return {key: title for key, title in titles.items() if any(run.metrics[key] is not None for run in runs)}
+    measured = [key for key in runs[0].modality.compared if any(run.metrics[key] is not None for run in runs)]
+    return {key: TITLES.get(key, key.replace("_", " ").capitalize()) for key in measured}
 
 
 def validation_columns(runs: Sequence[Run]) -> dict[str, str]:

@@ -2,9 +2,10 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from omegaconf import OmegaConf
@@ -12,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from dist_ad.config.common import JobSettings, Runtime
+from dist_ad.config.execution import Execution, Runtime
 from dist_ad.errors import UserError
 
 M = TypeVar("M", bound=BaseModel)
@@ -42,18 +43,24 @@ def _nest(flat: Flat) -> dict[str, Any]:
 
 
 def leaves(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dotted key with its type."""
+    """Each dotted key with its type. A mapping of sections has "*" in the place of their names."""
     for name, field in schema.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from leaves(field.annotation, f"{prefix}{name}.")
+        is_mapping = get_origin(field.annotation) is dict
+        kind = get_args(field.annotation)[1] if is_mapping else field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from leaves(kind, f"{prefix}{name}.*." if is_mapping else f"{prefix}{name}.")
         else:
             yield prefix + name, field.annotation
 
 
+def leaf_of(key: str, known: Collection[str]) -> str | None:
+    return key if key in known else next((leaf for leaf in known if "*" in leaf and fnmatchcase(key, leaf)), None)
+
+
 def check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
     known = [key for key, _ in leaves(schema)]
-    for key in (name.removeprefix(SWEEP_PREFIX) if issubclass(schema, JobSettings) else name for name in layer):
-        if key in known:
+    for key in (name.removeprefix(SWEEP_PREFIX) if issubclass(schema, Execution) else name for name in layer):
+        if leaf_of(key, known):
             continue
         if inside := [name for name in known if name.startswith(f"{key}.")]:
             raise UserError(f"{origin}: '{key}' is a section. Set one of its keys, such as '{inside[0]}'.")
@@ -103,8 +110,8 @@ def parse_overrides(schema: type[BaseModel], overrides: Sequence[str]) -> Flat:
         if not equals:
             raise UserError(f"'{override}' is not of the form key=value.")
         check_keys(schema, {key: text}, "command line")
-        kind = types[key.removeprefix(SWEEP_PREFIX)]
-        layer[key] = [_value(item, kind) for item in parse_list(text)] if key not in types else _value(text, kind)
+        kind, is_swept = types[str(leaf_of(key.removeprefix(SWEEP_PREFIX), types))], key.startswith(SWEEP_PREFIX)
+        layer[key] = [_value(item, kind) for item in parse_list(text)] if is_swept else _value(text, kind)
     return layer
 
 

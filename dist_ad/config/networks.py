@@ -1,45 +1,28 @@
-"""The shapes of the networks. The defaults are the papers'."""
+"""The shapes of the networks that several detectors share. The defaults are the papers'."""
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, PositiveInt
 
-from dist_ad.config.section import Section, Share
+from dist_ad.config.section import File, Fraction, Section
+
+BackboneName = Literal["resnet18.tv_in1k", "resnet50.tv_in1k", "wide_resnet50_2.racm_in1k"]
+
+
+class Backbone(Section):
+    network: BackboneName = "resnet18.tv_in1k"
+    #: A local safetensors file of that network's weights, in place of the download.
+    weights: File | None = None
 
 
 class Codebook(Section):
     #: Tokens are stored in 16 bits.
     codes: int = Field(256, ge=2, le=32767)
     dimension: PositiveInt = 128
-    first_decay: Share = 0.5
-    last_decay: Share = 0.99
+    first_decay: Fraction = 0.5
+    last_decay: Fraction = 0.99
     #: A code that goes unused for this many steps is replaced.
     revive_after_steps: PositiveInt = 100
-
-
-class VqganNetwork(Section):
-    #: One for each halving of the resolution.
-    widths: tuple[PositiveInt, ...] = Field((128, 128, 256), min_length=1, max_length=6)
-    residual_blocks: NonNegativeInt = 3
-    dropout: float = Field(0.05, ge=0, lt=1)
-    codebook: Codebook = Codebook()
-
-    @property
-    def stride(self) -> int:
-        return 2 ** len(self.widths)
-
-
-class Vqgan2dNetwork(Section):
-    #: One for each resolution, from the finest. The coarsest has attention.
-    widths: tuple[PositiveInt, ...] = Field((128, 128, 256, 256, 512), min_length=2, max_length=7)
-    residual_blocks: PositiveInt = 2
-    norm_groups: PositiveInt = 32
-    codes: int = Field(256, ge=2, le=32767)
-    dimension: PositiveInt = 256
-
-    @property
-    def stride(self) -> int:
-        return 2 ** (len(self.widths) - 1)
 
 
 class DiscriminatorNetwork(Section):
@@ -59,19 +42,3 @@ class BaselineNetwork(Section):
     @property
     def stride(self) -> int:
         return 2 ** len(self.widths)
-
-
-class PerformerNetwork(Section):
-    layers: PositiveInt = 16
-    heads: PositiveInt = 8
-    width: PositiveInt = 256
-    head_size: PositiveInt = 64
-    feed_forward_ratio: PositiveInt = 4
-    attention: Literal["favor", "exact"] = "favor"
-    features: PositiveInt = 256
-    #: null keeps the first draw.
-    redraw_every_steps: PositiveInt | None = 100
-    #: false is the PET-only model.
-    use_ct: bool = True
-    #: Add the CT at and around each position to the input, beside cross-attention.
-    local_ct: bool = True

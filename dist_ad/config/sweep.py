@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from dist_ad.config.execution import Execution
 from dist_ad.config.layers import SWEEP_PREFIX, flatten
 from dist_ad.errors import UserError
 from dist_ad.files import digest
@@ -14,10 +15,7 @@ VARIANTS = "variants"
 MAX_VARIANTS = 1000
 MAX_LABEL_LENGTH = 120
 #: These say where and how a job runs. They are not part of a result, so their variants would share every stage.
-FIXED = (
-    *("job", "run_dir", "cluster", "site", "resources", "nodes", "ranks_per_node", "engine", "rank_timeout_minutes"),
-    *("runtime", "checkpoints", "logging", "micro_batch_size"),
-)
+FIXED = ("job", "micro_batch_size", *Execution.model_fields)
 
 
 def _is_fixed(key: str) -> bool:

@@ -41,7 +41,7 @@ class Part:
             raise UserError(f"--part is 'slurm', or a part of a number such as 1/8 to 8/8, and not '{text}'.")
         return cls(int(number) - 1, int(total))
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def of(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.index :: self.count]
 
 

@@ -1,4 +1,4 @@
-"""A table that lists scans, as CSV or xlsx in the forms that people save. See docs/data.md."""
+"""A table that lists scans, as CSV or xlsx in the forms that people save. See docs/manifests.md."""
 
 import csv
 import io
@@ -8,13 +8,15 @@ import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from dist_ad.data.splits import SPLIT_WORDS, Label
+from dist_ad.data.case import Label
+from dist_ad.data.splits import SPLIT_WORDS
 from dist_ad.errors import UserError, reading
 
 log = logging.getLogger(__name__)
@@ -27,30 +29,13 @@ MAX_ROWS_ABOVE_HEADER = 50
 
 #: Each column with its other names. Case, spaces and punctuation do not count.
 COLUMNS = {
-    "image": ("path", "file", "filename", "filepath", "imagepath", "scan", "pet", "petpath", "suv", "oct"),
-    "ct": ("ctpath",),
+    "image": ("path", "file", "filename", "filepath", "imagepath", "scan"),
     "mask": ("maskpath", "seg", "segmentation"),
     "case": ("caseid", "casename"),
     "patient": ("patientid", "subject", "subjectid"),
     "split": ("set", "subset"),
     "label": ("class", "diagnosis"),
-    "volume": ("volumeid",),
-    "axial_mm": (),
-    "lateral_mm": (),
-    "between_mm": (),
-    "series": ("petseries",),
-    "ct_series": (),
-    "structures": ("structure", "roi", "rois"),
-    "weight_kg": ("weight",),
-    "height_m": (),
-    "sex": (),
-    "dose_mbq": (),
-    "half_life_s": (),
-    "injection_time": (),
-    "suv_factor": (),
-    "tracer": (),
 }
-PATH_COLUMNS = ("image", "ct", "mask")
 NORMAL_WORDS = ("normal", "healthy", "control", "good", "negative")
 UNKNOWN_WORDS = ("unknown", "unlabelled", "unlabeled", "unsorted", "unclassified", "ungraded", "ungradable")
 _MASK_FILE = re.compile(r"\.(nii|nii\.gz|dcm|png|tiff?|mh[ad])\s*$", re.IGNORECASE)
@@ -61,7 +46,17 @@ def _plain(title: str) -> str:
     return re.sub(r"[\W_]+", "", title.lower())
 
 
-_COLUMN_OF = {_plain(title): column for column, others in COLUMNS.items() for title in (column, *others)}
+@dataclass(frozen=True)
+class Columns:
+    """A modality's own columns with their other names, and which of them name files."""
+
+    own: Mapping[str, Sequence[str]]
+    paths: Sequence[str] = ()
+
+    @cached_property
+    def by_title(self) -> dict[str, str]:
+        pairs = [*COLUMNS.items(), *self.own.items()]
+        return {_plain(title): column for column, others in pairs for title in (column, *others)}
 
 
 def plain_id(text: str) -> str | None:
@@ -76,6 +71,7 @@ class Row:
     line: int
     #: The cells that are not blank.
     cells: Mapping[str, str]
+    columns: Columns
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.manifest}, row {self.line}: {problem}")
@@ -119,7 +115,7 @@ class Row:
         return f"{min(found):%Y%m%d%H%M%S}" if min(found).year > 1902 else f"{min(found):%H%M%S}"
 
     def paths(self) -> list[Path]:
-        return [path for column in PATH_COLUMNS if (path := self.path(column))]
+        return [path for column in ("image", *self.columns.paths, "mask") if (path := self.path(column))]
 
     def number(self, column: str) -> float | None:
         """A positive number, with a decimal point or comma, and perhaps the column's unit."""
@@ -179,30 +175,29 @@ def _readings(path: Path) -> Iterator[Iterator[list[str]]]:
             yield csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
 
 
-def _table(path: Path) -> tuple[int, list[str], list[list[str]]]:
+def _table(path: Path, wanted: Columns) -> tuple[int, list[str], list[list[str]]]:
     """The header's row number, the header, and the rows below it."""
     candidates = []
     for rows in _readings(path):
         top = list(islice(rows, MAX_ROWS_ABOVE_HEADER))
         for line, cells in enumerate(top, 1):
-            if "image" in (known := {_COLUMN_OF.get(_plain(cell)) for cell in cells} - {None}):
+            if "image" in (known := {wanted.by_title.get(_plain(cell)) for cell in cells} - {None}):
                 candidates.append((len(known), line, top, rows))
     if not candidates:
-        raise UserError(
-            f"{path} has no header with a column named 'image'. The others: {', '.join(list(COLUMNS)[1:])}."
-        )
+        others = ", ".join(list({**COLUMNS, **wanted.own})[1:])
+        raise UserError(f"{path} has no header with a column named 'image'. The others: {others}.")
     _, line, top, rows = max(candidates, key=lambda candidate: candidate[0])
     return line, top[line - 1], [*top[line:], *islice(rows, MAX_ROWS + 1)]
 
 
-def read_manifest(path: Path, *, report: bool = False) -> list[Row]:
+def read_manifest(path: Path, wanted: Columns, *, report: bool = False) -> list[Row]:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a manifest.")
     with reading(path, "table"):
-        header_line, header, body = _table(path)
+        header_line, header, body = _table(path, wanted)
     if len(body) > MAX_ROWS:
         raise UserError(f"{path} has over {MAX_ROWS:,} rows. Divide it.")
-    columns = [_COLUMN_OF.get(_plain(title)) for title in header]
+    columns = [wanted.by_title.get(_plain(title)) for title in header]
     for column in filter(None, columns):
         if len(titles := [title for title, other in zip(header, columns, strict=True) if other == column]) > 1:
             raise UserError(f"{path}: the columns {' and '.join(titles)} both mean '{column}'. Rename or remove one.")
@@ -216,7 +211,7 @@ def read_manifest(path: Path, *, report: bool = False) -> list[Row]:
         if "mask" not in cells and _MASK_FILE.search(cells.get("label", "")):
             # As in MONAI's lists.
             cells["mask"] = cells.pop("label")
-        row = Row(path, line, {column: text for column, text in cells.items() if text.lower() not in _BLANKS})
+        row = Row(path, line, {column: text for column, text in cells.items() if text.lower() not in _BLANKS}, wanted)
         if not row.cells or texts == header or texts[0].lstrip().startswith("# "):
             continue
         if any(text.strip() for text in texts[len(header) :]):

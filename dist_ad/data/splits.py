@@ -2,12 +2,15 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Generic
 
-from dist_ad.errors import UserError
+from dist_ad.config.data import Data
+from dist_ad.data.case import C
+from dist_ad.data.store import Store
+from dist_ad.errors import UserError, refuse_or_skip
 from dist_ad.files import digest, read_json, replacing, write_csv, write_json
 
 log = logging.getLogger(__name__)
@@ -16,21 +19,9 @@ MOST_NAMED = 20
 SPLITS = ("train", "val", "test")
 SPLIT_WORDS = {split: split for split in SPLITS} | {"training": "train", "testing": "test"}
 SPLIT_WORDS |= dict.fromkeys(("valid", "validation"), "val")
-Label = Literal["normal", "lesions", "unknown"]
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    patient: str
-    #: The split that the user gave it, if any.
-    split: str | None
-    label: Label
-    #: Identifies the image, under whatever name.
-    image_digest: str
-
-
-def _carve(pool: list[Case], shares: dict[str, float]) -> dict[str, list[Case]]:
+def _carve(pool: list[C], shares: dict[str, float]) -> dict[str, list[C]]:
     """Give each named split its share of the patients, and training the rest."""
     patients = sorted({case.patient for case in pool}, key=digest)
     counts = {split: max(1, round(share * len(patients))) for split, share in shares.items() if share}
@@ -44,7 +35,7 @@ def _carve(pool: list[Case], shares: dict[str, float]) -> dict[str, list[Case]]:
     return {split: [c for c in pool if destination.get(c.patient, "train") == split] for split in ("train", *counts)}
 
 
-def assign_splits(cases: Sequence[Case], val_share: float, test_share: float) -> dict[str, list[Case]]:
+def assign_splits(cases: Sequence[C], val_share: float, test_share: float) -> dict[str, list[C]]:
     splits = {split: [case for case in cases if case.split == split] for split in SPLITS}
     loose = [case for case in cases if case.split is None]
     if len(loose) == len(cases):
@@ -65,8 +56,8 @@ def assign_splits(cases: Sequence[Case], val_share: float, test_share: float) ->
     return splits
 
 
-def _without_held_out(cases: list[Case], held_out: list[Case], use: str = "training") -> list[Case]:
-    patients, images = {case.patient for case in held_out}, {case.image_digest for case in held_out}
+def _without_held_out(cases: list[C], held_out: list[C], use: str = "training") -> list[C]:
+    patients, images = {case.patient for case in held_out}, {case.image_digest for case in held_out} - {None}
     kept, dropped = [], {}
     for case in cases:
         if case.patient in patients or case.image_digest in images:
@@ -80,30 +71,46 @@ def _without_held_out(cases: list[Case], held_out: list[Case], use: str = "train
     return kept
 
 
-class Store(Protocol):
-    root: Path
+@dataclass(frozen=True)
+class Cohort(Generic[C]):
+    """Which of a source's cases a job can use, and in which split."""
 
-    def __contains__(self, name: str, /) -> bool: ...
-    def record(self, name: str, /) -> dict[str, Any]: ...
-    def content_digest(self, name: str, /) -> str: ...
+    data: Data
+
+    def unsuitable(self, cases: Sequence[C], training: Sequence[C]) -> dict[str, str]:
+        """The cause for each of `cases` that a model of `training` could not score."""
+        return {}
+
+    def divide(self, cases: Sequence[C]) -> dict[str, list[C]]:
+        return assign_splits(cases, self.data.val_share, self.data.test_share)
+
+    def describe(self, training: Sequence[C]) -> dict[str, Any]:
+        """What the model's description is to say of its training scans."""
+        return {}
+
+    def usable(self, cases: Sequence[C], failures: Mapping[str, str], training: Sequence[C] | None = None) -> list[C]:
+        """Raises if any is bad, unless the job may skip those. `failures` are of further cases, left out of a store."""
+        causes = {case.name: case.problem for case in cases if case.problem}
+        readable = [case for case in cases if not case.problem]
+        causes |= self.unsuitable(readable, training or [case for case in readable if case.split in (None, "train")])
+        refuse_or_skip(causes | dict(failures), len(cases) + len(failures), self.data.skip_bad_cases)
+        return [case for case in cases if case.name not in causes]
 
 
-def _write_listing(path: Path, split: str, cases: Sequence[Case], scans: Store) -> None:
+def _write_listing(path: Path, split: str, cases: Sequence[C], scans: Store[C]) -> None:
     listed = {case.name: {"content": scans.content_digest(case.name)} for case in cases}
-    if path.stem == "test":
+    for case in cases if path.stem == "test" else ():
         # Results name their input files, so they are out of date when those move; and intervals count patients.
-        listed = {
-            name: own | {key: scans.record(name)[key] for key in ("stamp", "patient")} for name, own in listed.items()
-        }
+        listed[case.name] |= {"stamp": case.stamp, "patient": case.patient}
     write_json(path, {"split": split, "cases": listed})
 
 
-def _link_store(folder: Path, scans: Store) -> None:
+def _link_store(folder: Path, scans: Store[C]) -> None:
     with replacing(folder / "store") as link:
         link.symlink_to(os.path.relpath(scans.root, folder) if scans.root.parent == folder.parent else scans.root)
 
 
-def write_listings(folder: Path, every: Sequence[Case], splits: dict[str, list[Case]], scans: Store) -> None:
+def write_listings(folder: Path, every: Sequence[C], splits: dict[str, list[C]], scans: Store[C]) -> None:
     """List and report each split's cases, and link the store. The validation scans stand for an empty test split."""
     for split, members in splits.items():
         log.info(f"shard: {split} has {len(members)} scan(s) of {len({case.patient for case in members})} patient(s)")
@@ -117,7 +124,7 @@ def write_listings(folder: Path, every: Sequence[Case], splits: dict[str, list[C
     _link_store(folder, scans)
 
 
-def write_external_listing(folder: Path, cases: Sequence[Case], scans: Store, seen: Sequence[Case]) -> None:
+def write_external_listing(folder: Path, cases: Sequence[C], scans: Store[C], seen: Sequence[C]) -> None:
     """`seen` went into training or calibration. Two sites' patients may share a number, so only images count."""
     images = {case.image_digest for case in seen}
     if repeated := [case.name for case in cases if case.image_digest in images]:
@@ -127,10 +134,10 @@ def write_external_listing(folder: Path, cases: Sequence[Case], scans: Store, se
     _link_store(folder, scans)
 
 
-def read_listing(listing: Path, scans: Store) -> list[str]:
+def read_listing(listing: Path, scans: Store[C]) -> list[C]:
     """The cases that one of those lists names, which must not have changed."""
     cases = read_json(listing)["cases"]
     for name, case in cases.items():
         if name not in scans or scans.content_digest(name) != case["content"]:
             raise UserError(f"{name} in {scans.root.resolve()} has changed. Delete {listing.parent} and run again.")
-    return list(cases)
+    return list(map(scans.case, cases))

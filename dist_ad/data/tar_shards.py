@@ -3,15 +3,17 @@
 import io
 import json
 import tarfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from dist_ad.errors import UserError
-from dist_ad.files import check_format, read_json, replacing, write_json
+from dist_ad.files import check_format, read_json, remove_drafts, replacing, write_json
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 #: The member that describes a sample. The index repeats it, so that listing a tar does not read it.
@@ -60,6 +62,14 @@ def write_shard(tar: Path, samples: Iterable[tuple[str, Mapping[str, Any]]]) -> 
                 spans.setdefault(key, {})[name.removesuffix(".npy")] = (member.offset_data, member.size)
     index = {"format_version": FORMAT_VERSION, "samples": spans}
     write_json(index_path(tar), index | ({"records": records} if records else {}))
+
+
+def unwritten(tars: Sequence[tuple[Path, T]]) -> list[tuple[Path, T]]:
+    """The tars, each with what is to go in it, that are not complete. The caller must be their only writer."""
+    missing = [(tar, content) for tar, content in tars if not index_path(tar).exists()]
+    for tar, _ in missing:
+        remove_drafts(tar.parent, tar.name, index_path(tar).name)
+    return missing
 
 
 class TarShards:

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from itertools import permutations
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from dist_ad.data.ledger import needs_marker
+from dist_ad.data.store import ATTRIBUTE
 from dist_ad.errors import UserError
 from dist_ad.files import ZARR_MARKER, check_format, read_json, replacing, write_json
 
 FORMAT_VERSION = 1
 CHUNK_SIDE = 128
-ATTRIBUTE = "dist_ad"
 
 
 def _attributes(group: Path) -> dict[str, Any]:
@@ -49,31 +49,23 @@ def _write_group(group: Path, record: Mapping[str, Any]) -> None:
     write_json(group / ZARR_MARKER, {"zarr_format": 3, "node_type": "group", "attributes": attributes})
 
 
-def is_store(path: Path) -> bool:
-    return (path / ZARR_MARKER).is_file()
-
-
 class VolumeStore:
     """A case's folder is renamed into place when whole, so one that exists is complete."""
 
-    def __init__(self, root: Path, content: str) -> None:
+    def __init__(self, root: Path, content: str, create: bool = False) -> None:
+        if create and needs_marker(root, ZARR_MARKER):
+            _write_group(root, {"format_version": FORMAT_VERSION, "content": content})
         self.root = root
         attributes = _attributes(root)
         if attributes.get("content") != content:
             raise UserError(f"{root} is a Zarr store, but not a dist_ad store of {content}.")
         check_format(str(root), attributes.get("format_version"), FORMAT_VERSION)
 
-    @classmethod
-    def open_or_create(cls, root: Path, content: str) -> Self:
-        if needs_marker(root, ZARR_MARKER):
-            _write_group(root, {"format_version": FORMAT_VERSION, "content": content})
-        return cls(root, content)
-
-    def cases(self) -> list[str]:
+    def names(self) -> list[str]:
         return sorted(path.name for path in self.root.iterdir() if path.is_dir() and not path.name.startswith("."))
 
-    def __contains__(self, case: str) -> bool:
-        return (self.root / case).is_dir()
+    def __contains__(self, name: str) -> bool:
+        return (self.root / name).is_dir()
 
     def record(self, case: str) -> dict[str, Any]:
         return _attributes(self.root / case)

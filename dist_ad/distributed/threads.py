@@ -1,5 +1,6 @@
 """Work on many cases over this machine's cores."""
 
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -37,6 +38,9 @@ def _without_openmp() -> None:
     if torch := sys.modules.get("torch"):
         torch.get_num_threads()  # PyTorch sets a thread's team size at its first call there.
         threadpool_limits(1, "openmp")
+        # The MKL inside PyTorch hides from threadpoolctl, and torch.set_num_threads would reach other threads too.
+        if limit_mkl := getattr(ctypes.CDLL(torch._C.__file__), "MKL_Set_Num_Threads_Local", None):
+            limit_mkl(1)
 
 
 def helpers(count: int) -> ThreadPoolExecutor:
@@ -56,6 +60,12 @@ def ahead(read: Callable[[T], R], items: Iterable[T], count: int = 1, threads: i
             yield started.popleft()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_helpers(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Each item's result from a single thread, since a team would split PyTorch's sums and round them differently."""
+    workers = min(cores(), MOST_WORKERS)
+    return [started.result() for started in stop.between(ahead(function, items, workers, workers))]
 
 
 def _serve_parent() -> None:

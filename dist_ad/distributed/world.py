@@ -37,7 +37,7 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def part_of(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
     def spans(self, count: int) -> list[slice]:

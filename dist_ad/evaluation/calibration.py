@@ -10,9 +10,9 @@ from dist_ad.errors import UserError
 
 #: The thresholds that a sweep tries: six to an octave, over all that our scores reach in practice.
 LADDER = 0.5 * 2 ** (np.arange(67) / 6)
-#: The tail's law starts this far below 0. Most of a map is near 0, where ratios say nothing about its tail.
+#: The tail's distribution starts this far below 0. Most of a map is near 0, where ratios say nothing about its tail.
 TAIL_ORIGIN = 1
-#: Lower quantiles are shaped by outlining, and higher ones by lesions.
+#: Lower quantiles are shaped by the segmentation of lesions, and higher ones by lesions.
 TAIL_QUANTILES = (0.75, 0.95)
 
 
@@ -22,7 +22,7 @@ def by_dice(mean_dice: np.ndarray) -> float:
 
 
 def by_specificity(normal_scores: Sequence[float], specificity: float) -> float:
-    """The score that a new normal scan stays under with at least this chance, as far as so many scans can tell."""
+    """The score that a new normal scan stays under with at least this probability, as far as so many scans can tell."""
     rank = min(math.ceil(specificity * (len(normal_scores) + 1) - 1e-9), len(normal_scores))
     return float(sorted(normal_scores)[rank - 1])
 
@@ -49,8 +49,8 @@ def block_peaks(scores: np.ndarray, region: np.ndarray, block: Sequence[int]) ->
 def by_robust_tail(peaks_of_scans: Sequence[np.ndarray]) -> float:
     """The level that normal tissue passes once in two scans, from scans that may hold lesions.
 
-    Lesions reach few blocks, so they hardly move TAIL_QUANTILES of the blocks' peaks, however bright they
-    are. A Frechet law through those two is followed out to the far tail, where the lesions themselves lie.
+    A Frechet distribution through TAIL_QUANTILES of the blocks' peaks is extrapolated to the far tail. Lesions
+    raise the result by their number, never by their brightness: by about 14% if they reach 1 block in 100.
     """
     peaks = np.concatenate(peaks_of_scans)
     peaks = peaks[peaks > 0]

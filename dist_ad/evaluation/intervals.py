@@ -90,7 +90,7 @@ def paired_auroc(
 
 
 def case_figures(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """What both modalities report of their labelled cases, each with its patient, abnormal, score and dice."""
+    """What every modality reports of its labelled cases, each with its patient, abnormal, score and dice."""
     scores, abnormal, patients = ([case[key] for case in cases] for key in ("score", "abnormal", "patient"))
     dices, owners = ([case[key] for case in cases if case["dice"] is not None] for key in ("dice", "patient"))
     return {

@@ -1,17 +1,9 @@
 """Measures of scores, masks and maps against the truth."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-
-log = logging.getLogger(__name__)
-
-
-def warn_of_missing(scored: int, given: int) -> None:
-    if given > scored:
-        log.warning(f"{given - scored} of the {given} scans have no result, and are not in the figures.")
 
 
 def mean(values: Sequence[float]) -> float | None:

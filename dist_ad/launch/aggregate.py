@@ -1,41 +1,43 @@
 """`dist-ad aggregate`: a model folder from a run's checkpoints, whichever engine wrote them."""
 
 import logging
-import pkgutil
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
-from dist_ad.config.load import modality_of
 from dist_ad.distributed.world import joined
 from dist_ad.errors import UserError
 from dist_ad.files import digest_path, replacing
 from dist_ad.launch.plan import PLAN, Plan
 from dist_ad.launch.run_folder import RunFolder
 from dist_ad.launch.worker import run_unit
-from dist_ad.models.description import WEIGHTS
-from dist_ad.models.folder import check_is_free, save_weights
+from dist_ad.networks.weights import save_weights
+from dist_ad.pipeline import registry
+from dist_ad.pipeline.description import check_is_free
+from dist_ad.pipeline.model import Model
+from dist_ad.stage import WEIGHTS
 from dist_ad.train.averaging import average_checkpoints, weights_digest
 from dist_ad.train.engine import State
 
 log = logging.getLogger(__name__)
 
 
-def _open(folder: Path) -> RunFolder:
+def _open(folder: Path) -> Plan:
     in_sweep = not (folder / PLAN).is_file() and folder.parent.name == "sweep"
     runs = Plan.thaw(folder.parents[1] if in_sweep else folder).runs
     if (label := folder.name if in_sweep else "") not in runs:
         raise UserError(f"Name one variant of this sweep, such as {next(iter(runs.values())).root}.")
-    return runs[label]
+    # The stages are those of today's code, on the files as they were at the launch.
+    run = runs[label]
+    return Plan.of(run.shared, {"": run.job}, run.contents)
 
 
-def _from_checkpoints(run: RunFolder, detector: nn.Module, count: int) -> dict[str, nn.Module]:
+def _from_checkpoints(run: RunFolder, predictor: nn.Module, count: int) -> dict[str, nn.Module]:
     """The trained networks, by stage. Only the last is averaged: it has learned the exact outputs of the others."""
-    networks = {name: getattr(detector, name) for name, stage in run.stages.items() if stage.batch_size}
+    networks = {name: predictor.get_submodule(name) for name, stage in run.stages.items() if stage.batch_size}
     if not networks:
-        raise UserError(f"This job trains no network, so it has no checkpoints. Its model is {run.root / 'model'}.")
+        raise UserError("This job trains no network, so it has no checkpoints. Its run folder holds its model.")
     for name, network in networks.items():
         if run.folder(run.stages[name]) is None:
             raise UserError(f"{name} has not started, so there is no model yet. See 'dist-ad status'.")
@@ -45,19 +47,18 @@ def _from_checkpoints(run: RunFolder, detector: nn.Module, count: int) -> dict[s
     return networks
 
 
-def _with_weights(run: RunFolder, averaged: str, weights: State, write: bool) -> Plan:
+def _with_weights(plan: Plan, averaged: str, weights: State, write: bool) -> Plan:
     """The run's stages up to calibration, with `weights` as the finished output of the averaged stage.
 
     Stages are known by the content of their inputs, so calibration is repeated only if these weights are new.
     """
-    stages = []
-    for stage in run.stages.values():
-        if stage.name == averaged:
-            stage = replace(stage, settings={"aggregated": weights_digest(weights)})
-        stages.append(replace(stage, publishes=()))
-        if stage.name == "calibrate":
+    [variant], stages = plan.frozen["variants"].values(), []
+    for stage in variant["stages"]:
+        own = {"key": {"aggregated": weights_digest(weights)}, "earlier_key": None} if stage["name"] == averaged else {}
+        stages.append(stage | own | {"publishes": ()})
+        if stage["name"] == "calibrate":
             break
-    plan = Plan(run.shared, {"": (run.settings, stages)})
+    plan = Plan(plan.root, plan.frozen | {"variants": {"": variant | {"stages": stages}}})
     derived = plan.runs[""]
     if write and not derived.is_done(stage := derived.stages[averaged]):
         save_weights(derived.context(stage).out / WEIGHTS, weights)
@@ -70,13 +71,12 @@ def _digest(network: nn.Module) -> str:
 
 
 def aggregate(folder: Path, model: Path, average: int) -> None:
-    run = _open(folder.absolute())
+    run = (plan := _open(folder.absolute())).runs[""]
     check_is_free(model)
-    kind = pkgutil.resolve_name(f"dist_ad.{modality_of(run.settings.job)}.detector:detector_class")(run.settings.job)
-    networks = _from_checkpoints(run, kind(run.settings.detector), average)
-    with joined(run.shared, run.settings.runtime.device) as world:
+    networks = _from_checkpoints(run, registry.detector(run.job.job).build(run.job.model), average)
+    with joined(run.shared, run.execution.runtime.device) as world:
         averaged = list(networks)[-1]
-        plan = _with_weights(run, averaged, networks[averaged].state_dict(), write=world.is_main)
+        plan = _with_weights(plan, averaged, networks[averaged].state_dict(), write=world.is_main)
         world.barrier()
         for unit in plan.units.values():
             if not unit.stage.batch_size and not world.gather(unit.is_done)[0]:
@@ -85,7 +85,7 @@ def aggregate(folder: Path, model: Path, average: int) -> None:
             derived = plan.runs[""]
             with replacing(model) as draft:
                 shutil.copytree(derived.context(derived.stages["calibrate"]).out / "model", draft)
-                reloaded = kind.load(draft)[0]
+                reloaded = Model(draft).predictor
                 if any(_digest(getattr(reloaded, name)) != _digest(own) for name, own in networks.items()):
                     raise UserError(
                         f"The weights that {folder} finished with differ from its newest intact checkpoints."

@@ -1,22 +1,23 @@
 """`dist-ad launch`: check everything that can be checked, then run or queue what is not finished."""
 
 import logging
-import pkgutil
 import shlex
 import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from dist_ad.config.common import JobSettings
-from dist_ad.config.load import load_variants, modality_of
+from dist_ad.config.data import PHANTOMS
+from dist_ad.config.layers import flatten
 from dist_ad.errors import UserError
 from dist_ad.launch import queue, sbatch, slurm
+from dist_ad.launch.jobs import load_variants
 from dist_ad.launch.local import run_locally
 from dist_ad.launch.plan import Plan
 from dist_ad.launch.records import Records
 from dist_ad.launch.status import status, table
-from dist_ad.stage import Stage
+from dist_ad.pipeline.description import read_description
+from dist_ad.pipeline.detector import JobSettings
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +25,24 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = (1, 30)
 
 
-def _stages(job: JobSettings) -> list[Stage]:
-    return pkgutil.resolve_name(f"dist_ad.{modality_of(job.job)}.job:stages")(job)
+def _check_inputs(job: JobSettings) -> None:
+    for key, source in (("source", job.data.source), ("external", job.data.external)):
+        if source not in (None, PHANTOMS) and Path(job.run_dir).resolve().is_relative_to(Path(str(source)).resolve()):
+            raise UserError(f"run_dir lies inside data.{key} ({source}). Choose a folder outside it.")
+    if not job.init_from:
+        return
+    if (model := Path(job.init_from)).resolve() == Path(job.run_dir, "model").resolve():
+        raise UserError("init_from is this run's own model, which the run would replace. Give another run_dir.")
+    if (description := read_description(model))["kind"] != job.job:
+        raise UserError(f"init_from: {model} holds a model of kind {description['kind']}, and {job.job} is needed.")
+    theirs = flatten(description["settings"])
+    for key, value in flatten(job.model.model_dump(mode="json")).items():
+        if key.endswith(job.model.fixed_by_weights) and theirs.get(key) != value:
+            raise UserError(f"init_from: the model's {key} is {theirs.get(key)}, and this job's is {value}.")
 
 
 def _check(plan: Plan, on_slurm: bool) -> None:
-    settings = plan.settings
+    settings = plan.execution
     if on_slurm and not queue.is_set_up():
         raise UserError(f"cluster={settings.cluster} needs SLURM, and none is set up here. Try cluster=local.")
     if settings.nodes > 1 and not on_slurm:
@@ -37,16 +50,16 @@ def _check(plan: Plan, on_slurm: bool) -> None:
     if settings.engine != "ddp" and not find_spec("deepspeed"):
         raise UserError(f"engine={settings.engine} needs DeepSpeed: install the 'deepspeed' extra.")
     for units in plan.to_do().values():
-        for stage in (unit.stage for unit in units):
+        for unit in units:
             # Locally the first stage starts at once, and checks its own input.
-            if stage.check and (on_slurm or stage.needs):
-                stage.check()
-        stage, resources = units[0].stage, sbatch.resources(units[0].runs[0].settings, units[0].stage)
+            if on_slurm or unit.stage.needs:
+                unit.runs[0].work(unit.stage).check()
+        stage, resources = units[0].stage, sbatch.resources(units[0].runs[0].execution, units[0].stage)
         ranks = resources["nodes"] * resources["ranks_per_node"] if on_slurm else settings.ranks_per_node
         if stage.batch_size and ranks > stage.batch_size:
             log.warning(
                 f"{stage.name} has {ranks} ranks for a batch of {stage.batch_size}, so some will idle. "
-                f"Raise {stage.name}.training.batch_size, or lower resources.{stage.name}.nodes and .ranks_per_node."
+                f"Raise its training.batch_size, or lower resources.{stage.name}.nodes and .ranks_per_node."
             )
 
 
@@ -77,8 +90,9 @@ def _wait(plan: Plan, records: Records) -> None:
 def launch(job: str, overrides: Sequence[str], dry_run: bool = False, wait: bool = False) -> int:
     """Returns the exit status."""
     variants = load_variants(job, overrides)
-    settings = next(iter(variants.values()))
-    plan = Plan(Path(settings.run_dir), {label: (variant, _stages(variant)) for label, variant in variants.items()})
+    for settings in variants.values():
+        _check_inputs(settings)
+    plan = Plan.of(Path(settings.run_dir), variants)
     on_slurm = queue.is_set_up() if settings.cluster == "auto" else settings.cluster != "local"
     if dry_run:
         _print_plan(plan, on_slurm)

@@ -26,7 +26,7 @@ SAVING_SECONDS = 60
 
 
 def _start(plan: Plan, code: Path) -> list[subprocess.Popen[bytes]]:
-    size, port = plan.settings.ranks_per_node, free_port()
+    size, port = plan.execution.ranks_per_node, free_port()
     environment = {"OMP_NUM_THREADS": str(max(1, cores() // size)), **os.environ}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
     # -P keeps the working folder, which may hold newer code, off the import path.

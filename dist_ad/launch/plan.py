@@ -1,25 +1,29 @@
 """A launch's plan: one job, or the variants of a study. It is frozen in the run folder with a copy of the code."""
 
 import graphlib
+import inspect
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import yaml
 from pydantic import ValidationError
 
-from dist_ad.config.common import JobSettings
-from dist_ad.config.load import JOBS, PACKAGE, bundled
-from dist_ad.config.pet import absent_from_pet
+from dist_ad.config.execution import Execution
 from dist_ad.errors import UserError
-from dist_ad.files import digest, digest_path, read_json, replacing, write_json, write_text
-from dist_ad.launch.run_folder import COMPARISON, RunFolder, set_aside
-from dist_ad.stage import Stage
+from dist_ad.files import check_format, digest, digest_path, read_json, replacing, write_json, write_text
+from dist_ad.launch.jobs import PACKAGE, bundled
+from dist_ad.launch.run_folder import COMPARISON, PlannedStage, RunFolder, set_aside
+from dist_ad.pipeline import registry, upgrade
+from dist_ad.pipeline.detector import AnyDetector, JobSettings
+from dist_ad.pipeline.job import stages
+from dist_ad.stage import Contents
 
 PLAN = "plan.json"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def run_folder(root: Path) -> Path:
@@ -33,7 +37,7 @@ class Unit:
     """One stage under one set of settings, with every variant that shares it."""
 
     name: str
-    stage: Stage
+    stage: PlannedStage
     runs: list[RunFolder]
     parents: list[str]
 
@@ -47,30 +51,35 @@ class Unit:
             run.publish(self.stage) if self.is_done else run.withdraw(self.stage)
 
 
-def _thawed(settings: dict[str, Any], format_version: int) -> JobSettings:
-    """The checkpoints of an earlier format's run still make a model."""
-    for key, value in absent_from_pet(format_version).items() if settings["job"] == "pet_performer" else ():
-        section, name = key.split(".")
-        settings[section][name] = value
-    return JOBS[settings["job"]].model_validate(settings)
+def _read(root: Path) -> dict[str, Any]:
+    frozen = read_json(run_folder(root) / PLAN)
+    check_format(str(root / PLAN), frozen.setdefault("format_version", 1), FORMAT_VERSION)
+    return upgrade.plan(frozen)
+
+
+def _sources(detector: AnyDetector) -> Path:
+    """The package or lone module that holds a detector's code."""
+    file = Path(inspect.getfile(type(detector)))
+    depth = type(detector).__module__.count(".") + (file.name == "__init__.py")
+    return file.parents[depth - 1] if depth else file
 
 
 class Plan:
-    def __init__(self, root: Path, variants: Mapping[str, tuple[JobSettings, list[Stage]]]) -> None:
-        """The variant of a plain job is labelled "", and lives in `root` itself."""
-        self.root = root
+    def __init__(self, root: Path, frozen: dict[str, Any]) -> None:
+        """`frozen` is as in plan.json. The variant of a plain job is labelled "", and lives in `root` itself."""
+        self.root, self.frozen = root, frozen
         self.runs = {
-            label: RunFolder(root / "sweep" / label if label else root, root, settings, stages)
-            for label, (settings, stages) in variants.items()
+            label: RunFolder(root / "sweep" / label if label else root, root, variant, frozen["contents"])
+            for label, variant in frozen["variants"].items()
         }
         #: Where and how to run is the same in all variants.
-        self.settings = next(iter(variants.values()))[0]
+        self.execution = next(iter(self.runs.values())).execution
         found: dict[str, Unit] = {}
         for run in self.runs.values():
             names: dict[str, str] = {}
             for stage in run.stages.values():
                 parents = [names[parent] for parent in stage.parents]
-                name = names[stage.name] = f"{stage.name}-{digest([stage.settings, parents])[:12]}"
+                name = names[stage.name] = f"{stage.name}-{digest([stage.key, parents])[:12]}"
                 found.setdefault(name, Unit(name, stage, [], parents)).runs.append(run)
         sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
         for unit in found.values():
@@ -86,11 +95,11 @@ class Plan:
 
     def to_do(self) -> dict[str, list[Unit]]:
         """The unfinished units of each stage, in an order that can be run."""
-        stages: dict[str, list[Unit]] = {}
+        by_stage: dict[str, list[Unit]] = {}
         for unit in self.units.values():
             if not unit.is_done:
-                stages.setdefault(unit.stage.name, []).append(unit)
-        return stages
+                by_stage.setdefault(unit.stage.name, []).append(unit)
+        return by_stage
 
     def runnable(self, has_failed: Callable[[str], bool]) -> list[str]:
         """The units that have not failed, and need none that has."""
@@ -108,8 +117,9 @@ class Plan:
     def withdraw_leftovers(self) -> None:
         """What an earlier launch published, and this one might not replace. Its study may have had other variants."""
         for run in self.runs.values():
-            if "embed" not in run.stages:
-                set_aside(run.root / "embedding.json")
+            own = {name for stage in run.stages.values() for name in stage.publishes}
+            for name in set(self.frozen["published"]) - own:
+                set_aside(run.root / name)
         for name in COMPARISON:
             set_aside(self.root / name)
 
@@ -124,38 +134,51 @@ class Plan:
 
         return compare([self.root], self.comparison)
 
+    def _code(self) -> list[Path]:
+        """dist_ad, and the package of any detector from elsewhere."""
+        return sorted({PACKAGE, *(_sources(registry.detector(run.job.job)).resolve() for run in self.runs.values())})
+
     def code_folder(self) -> Path:
-        return self.root / "code" / digest_path(PACKAGE)
+        return self.root / "code" / digest(list(map(digest_path, self._code())))
 
     def freeze(self) -> Path:
         """Returns the folder to import the code from. Later edits, committed or not, cannot reach the copy."""
         if not (code := self.code_folder()).is_dir():
             with replacing(code) as draft:
-                shutil.copytree(PACKAGE, draft / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
                 for name in ("configs", "jobs"):
-                    shutil.copytree(bundled(name), draft / PACKAGE.name / name, dirs_exist_ok=True)
-        variants = {}
-        for label, run in self.runs.items():
-            settings = run.settings.model_dump(mode="json")
-            write_text(run.root / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-            stages = [asdict(replace(stage, check=None)) for stage in run.stages.values()]
-            variants[label] = {"settings": settings, "stages": stages}
-        write_json(self.root / PLAN, {"format_version": FORMAT_VERSION, "code": code.name, "variants": variants})
+                    shutil.copytree(bundled(name), draft / PACKAGE.name / name)
+                copy_tree = partial(shutil.copytree, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+                for path in self._code():
+                    (copy_tree if path.is_dir() else shutil.copy)(path, draft / path.name)
+        for run in self.runs.values():
+            write_text(run.root / "config.yaml", yaml.safe_dump(run.settings, sort_keys=False, allow_unicode=True))
+        write_json(self.root / PLAN, self.frozen | {"format_version": FORMAT_VERSION, "code": code.name})
         return code
 
     @classmethod
     def thaw(cls, root: Path) -> Self:
         try:
-            frozen = read_json(run_folder(root) / PLAN)
-            variants = {
-                label: (
-                    _thawed(variant["settings"], frozen.get("format_version", 1)),
-                    [Stage(**stage) for stage in variant["stages"]],
-                )
-                for label, variant in frozen["variants"].items()
-            }
+            return cls(root.absolute(), _read(root))
         except (ValidationError, TypeError, KeyError) as error:
             raise UserError(
-                f"Another version of dist_ad launched {root}. Use the copy in its 'code' folder."
+                f"{root / PLAN} is damaged ({type(error).__name__}). Delete it, and launch again."
             ) from error
-        return cls(root.absolute(), variants)
+
+    @classmethod
+    def of(cls, root: Path, jobs: Mapping[str, JobSettings], contents: Contents | None = None) -> Self:
+        """With the keys of today's code. Files count as they are now, unless `contents` knows them."""
+        before = cls.thaw(root).frozen if (root / "stages").is_dir() and (root / PLAN).is_file() else {}
+        contents, variants, first_format = dict(contents or {}), {}, before.get("first_format", FORMAT_VERSION)
+        published = set(before.get("published", []))
+        for label, job in jobs.items():
+            planned = []
+            for name, stage in stages(job).items():
+                key = stage.key(contents)
+                earlier_key = upgrade.earlier_key(job, name, key, contents) if first_format < FORMAT_VERSION else None
+                about = stage.needs, stage.publishes, stage.parallel, stage.batch_size, stage.uses_device
+                planned.append(asdict(PlannedStage(name, key, *about, earlier_key)))
+                published |= set(stage.publishes)
+            settings = sorted(job.model_dump(mode="json").items(), key=lambda item: item[0] in Execution.model_fields)
+            variants[label] = {"settings": dict(settings), "stages": planned}
+        frozen = {"first_format": first_format, "published": sorted(published), "contents": contents}
+        return cls(root, frozen | {"variants": variants})

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from dist_ad.config.load import bundled
 from dist_ad.files import replacing
+from dist_ad.launch.jobs import bundled
 
 
 def init(folder: Path) -> tuple[int, list[Path]]:

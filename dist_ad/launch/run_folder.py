@@ -1,19 +1,25 @@
 """Where a run keeps each stage's work, and how it knows what is finished.
 
-A stage's folder is named by a digest of its settings and of the content of its inputs. So changed settings never
+A stage's folder is named by a digest of its key and of the content of its inputs. So changed settings never
 meet stale work, tokens never meet another codebook, and going back to earlier settings finds the earlier work.
 """
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from dist_ad.config.common import JobSettings
+from dist_ad.config.execution import Execution
+from dist_ad.config.layers import build, flatten
 from dist_ad.errors import UserError
 from dist_ad.files import digest, digest_path, read_json, remove, remove_drafts, replacing, write_json
-from dist_ad.stage import Stage, StageContext
+from dist_ad.pipeline import registry
+from dist_ad.pipeline.detector import JobSettings
+from dist_ad.pipeline.job import stages
+from dist_ad.stage import Contents, Stage, StageContext
 
 DONE = "done.json"
 #: A study's page, and its numbers.
@@ -37,14 +43,41 @@ def set_aside(result: Path) -> None:
         remove(result) if kept.exists() else result.rename(kept)
 
 
+@dataclass(frozen=True)
+class PlannedStage:
+    """A stage as a plan records it. That is all it takes to follow a run, without its detector's code."""
+
+    name: str
+    key: Any
+    needs: Sequence[str]
+    publishes: Sequence[str]
+    parallel: bool
+    batch_size: int | None
+    uses_device: bool = False
+    #: In a run that an earlier release began, the key under which that may have kept this very work.
+    earlier_key: Any = None
+
+    @property
+    def parents(self) -> list[str]:
+        return list(dict.fromkeys(need.partition("/")[0] for need in self.needs))
+
+
 class RunFolder:
-    def __init__(self, root: Path, shared: Path, settings: JobSettings, stages: Sequence[Stage]) -> None:
-        """`root` gets the results. `shared` holds the stages' work, for all the variants of a sweep."""
-        self.root, self.shared, self.settings = root, shared, settings
-        self.stages = {stage.name: stage for stage in stages}
+    def __init__(self, root: Path, shared: Path, variant: Mapping[str, Any], contents: Contents) -> None:
+        """`root` gets the results. `shared` holds the stages' work, for all the variants of a study."""
+        self.root, self.shared, self.settings, self.contents = root, shared, variant["settings"], contents
+        self.execution = Execution(**{key: self.settings[key] for key in Execution.model_fields})
+        self.stages = {stage["name"]: PlannedStage(**stage) for stage in variant["stages"]}
         self._finished: dict[str, tuple[Path, dict[str, str]]] = {}
 
-    def _inputs(self, stage: Stage) -> dict[str, str] | None:
+    @cached_property
+    def job(self) -> JobSettings:
+        return build(registry.detector(self.settings["job"]).Job, flatten(self.settings))
+
+    def work(self, stage: PlannedStage) -> Stage:
+        return stages(self.job)[stage.name]
+
+    def _inputs(self, stage: PlannedStage) -> dict[str, str] | None:
         inputs = {}
         for need in stage.needs:
             parent, _, entry = need.partition("/")
@@ -53,37 +86,41 @@ class RunFolder:
             inputs[need] = self._finished[parent][1][entry]
         return inputs
 
-    def folder(self, stage: Stage) -> Path | None:
+    def folder(self, stage: PlannedStage) -> Path | None:
         """None while an input is still to be made."""
         if (inputs := self._inputs(stage)) is None:
             return None
-        return self.shared / "stages" / f"{stage.name}-{digest([stage.settings, inputs])[:12]}"
+        own, earlier = (
+            self.shared / "stages" / f"{stage.name}-{digest([key, inputs])[:12]}"
+            for key in (stage.key, stage.earlier_key)
+        )
+        return earlier if earlier.is_dir() else own
 
-    def is_done(self, stage: Stage) -> bool:
+    def is_done(self, stage: PlannedStage) -> bool:
         if stage.name not in self._finished and (folder := self.folder(stage)) and (folder / DONE).is_file():
             record = read_json(folder / DONE)
             if all((folder / entry).exists() for entry in record["outputs"]):
                 self._finished[stage.name] = folder, record["outputs"]
         return stage.name in self._finished
 
-    def context(self, stage: Stage) -> StageContext[Any]:
+    def context(self, stage: PlannedStage) -> StageContext:
         if (out := self.folder(stage)) is None:
             raise UserError(f"{stage.name} cannot start: not all of {', '.join(stage.parents)} are finished.")
         inputs = {need: self._finished[need.split("/")[0]][0] / need.split("/")[1] for need in stage.needs}
         checkpoints, tensorboard = (self.shared / kind / out.name for kind in ("checkpoints", "tensorboard"))
         return StageContext(
-            stage.name, self.settings, inputs, out, checkpoints, tensorboard, out.parent, stage.settings
+            stage.name, self.execution, inputs, out, checkpoints, tensorboard, out.parent, self.contents
         )
 
-    def finish(self, stage: Stage, seconds: float) -> None:
+    def finish(self, stage: PlannedStage, seconds: float) -> None:
         out = self.context(stage).out
         remove_drafts(out)
         # What a link leads to is not this stage's work; only its presence is checked.
         outputs = {p.name: "link" if p.is_symlink() else digest_path(p) for p in out.iterdir() if p.name != DONE}
-        record = {"settings": stage.settings, "inputs": self._inputs(stage), "outputs": outputs, "seconds": seconds}
+        record = {"key": stage.key, "inputs": self._inputs(stage), "outputs": outputs, "seconds": seconds}
         write_json(out / DONE, record)
 
-    def publish(self, stage: Stage) -> None:
+    def publish(self, stage: PlannedStage) -> None:
         context = self.context(stage)
         if self.root != self.shared and context.tensorboard.exists():
             _link(self.root / "tensorboard" / stage.name, context.tensorboard)
@@ -96,7 +133,7 @@ class RunFolder:
                 with replacing(target) as draft:
                     (shutil.copytree if source.is_dir() else shutil.copyfile)(source, draft)
 
-    def withdraw(self, stage: Stage) -> None:
+    def withdraw(self, stage: PlannedStage) -> None:
         """Take away results of other settings, so that nobody mistakes them for this launch's."""
         for name in stage.publishes:
             set_aside(self.root / name)
@@ -105,15 +142,7 @@ class RunFolder:
         """Make the folder a run, unless that would overwrite someone's files."""
         if not (self.shared / "stages").is_dir():
             published = [name for stage in self.stages.values() for name in stage.publishes]
-            for name in (
-                "config.yaml",
-                "plan.json",
-                "status",
-                "sweep",
-                *COMPARISON,
-                "embedding.json",
-                *published,
-            ):
+            for name in ("config.yaml", "plan.json", "status", "sweep", *COMPARISON, *published):
                 if (self.shared / name).exists():
                     raise UserError(
                         f"run_dir: {self.shared} is not a run, and its '{name}' would be lost. Give another."

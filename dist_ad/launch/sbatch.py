@@ -11,11 +11,10 @@ from typing import Any
 
 from submitit import SlurmExecutor
 
-from dist_ad.config.cluster import Resources
-from dist_ad.config.common import JobSettings
+from dist_ad.config.execution import Execution
 from dist_ad.errors import UserError
 from dist_ad.launch import queue
-from dist_ad.stage import Stage
+from dist_ad.launch.run_folder import PlannedStage
 
 WARNING_VARIABLE = "DIST_AD_WARNING_SECONDS"
 
@@ -41,15 +40,14 @@ class Executor(SlurmExecutor):
         return text
 
 
-def resources(job: JobSettings, stage: Stage) -> dict[str, Any]:
-    layers: list[Resources] = [job.resources.all, getattr(job.resources, stage.name)]
+def resources(job: Execution, stage: PlannedStage) -> dict[str, Any]:
     chosen: dict[str, Any] = {"nodes": job.nodes, "ranks_per_node": job.ranks_per_node}
-    for layer in layers:
+    for layer in (job.resources[name] for name in ("all", stage.name) if name in job.resources):
         chosen |= layer.model_dump(exclude_none=True)
     return chosen if stage.parallel else chosen | {"nodes": 1, "ranks_per_node": 1}
 
 
-def _setup(job: JobSettings, code: Path, threads: int | None) -> list[str]:
+def _setup(job: Execution, code: Path, threads: int | None) -> list[str]:
     exports = {"PYTHONPATH": f'{shlex.quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}"'}
     if threads:
         exports["OMP_NUM_THREADS"] = str(threads)
@@ -60,7 +58,7 @@ def _setup(job: JobSettings, code: Path, threads: int | None) -> list[str]:
 
 
 def parameters(
-    variants: Sequence[JobSettings], stage: Stage, root: Path, code: Path, tag: str, dependency: str | None
+    variants: Sequence[Execution], stage: PlannedStage, root: Path, code: Path, tag: str, dependency: str | None
 ) -> dict[str, Any]:
     """The tasks of an array share one request, so it is the largest that any of `variants` makes."""
     job, site, wanted = variants[0], variants[0].site, resources(variants[0], stage)

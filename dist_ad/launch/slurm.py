@@ -47,7 +47,7 @@ class StageJob(Checkpointable):
 
 class _Requeue:
     def __init__(self, root: Path) -> None:
-        self.records, self.site = Records(root), Plan.thaw(root).settings.site
+        self.records, self.site = Records(root), Plan.thaw(root).execution.site
 
     def if_due(self, warned: bool, tries: int = queue.TRIES) -> None:
         """After a warning or a time-out. SLURM itself requeues after preemption, and a cancelled job must stay so."""
@@ -87,7 +87,7 @@ def _dependency(units: list[Unit], jobs: dict[str, str]) -> str | None:
 
 
 def _executor(plan: Plan, units: list[Unit], code: Path, tag: str, jobs: dict[str, str]) -> sbatch.Executor:
-    variants = [run.settings for unit in units for run in unit.runs]
+    variants = [run.execution for unit in units for run in unit.runs]
     chosen = sbatch.parameters(variants, units[0].stage, plan.root, code, tag, _dependency(units, jobs))
     return sbatch.Executor(slurm_logs(plan.root), chosen)
 
@@ -144,7 +144,7 @@ def submit(plan: Plan, code: Path, records: Records) -> None:
                 advice = f"See site.* and resources.{name}.*, and the script that --dry-run prints."
                 raise UserError(f"SLURM refused the stage {name}: {str(error).strip()}\n{advice}") from error
             jobs |= {unit.name: job.job_id for unit, job in zip(units, submitted, strict=True)}
-            held += [submitted[0].job_id.partition("_")[0]] * hold
+            held += [submitted[0].job_id.partition("_")[0]] if hold else []
             records.save_jobs(tag, jobs)
         if held:
             queue.insist("scontrol", "release", ",".join(held))

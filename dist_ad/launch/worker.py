@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pkgutil
 import sys
 import threading
 import time
@@ -47,7 +46,7 @@ def run_unit(unit: Unit, title: str, world: "World") -> None:
             try:
                 if stage.parallel or world.is_main:
                     with compiled.kept_in(run.shared / "compiled", context.out.name, writes=world.is_main):
-                        pkgutil.resolve_name(stage.function)(context)
+                        run.work(stage).run(context)
             except Interrupted:
                 interrupted = True
             _agree_to_go_on(world, interrupted)
@@ -70,7 +69,7 @@ def _exit(status: int) -> NoReturn:
 def work(root: Path, units: Sequence[str] | None, on_stop: Callable[[bool], None] = lambda warned: None) -> None:
     """Returns once the units are finished, and otherwise ends the process. Rank 0 calls `on_stop` after a stop."""
     plan, records = Plan.thaw(root), Records(root)
-    names, settings = list(units or plan.runnable(records.has_failed)), plan.settings
+    names, settings = list(units or plan.runnable(records.has_failed)), plan.execution
     name = names[0]
     start_logging()
     try:

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from dist_ad.config.oct import Phantoms
 from dist_ad.distributed.threads import for_each
 from dist_ad.files import replacing, seed_from
+from dist_ad.oct.settings import OctPhantoms
 
 SHAPE = (256, 384)
 #: From the epithelium up: each layer's thickness in pixels, its grey, and how much of it the fovea takes away.
@@ -70,7 +70,7 @@ def _write(path: Path, diseased: bool) -> None:
         Image.fromarray(mask).save(path.with_stem(f"{path.stem}_mask"))
 
 
-def write_phantoms(root: Path, settings: Phantoms, external: bool = False) -> None:
+def write_phantoms(root: Path, settings: OctPhantoms, external: bool = False) -> None:
     """External ones are as many as the test scans, and differ only in their seeds."""
     counts = {"external": settings.test} if external else settings.model_dump()
     with replacing(root) as draft:

@@ -1,6 +1,5 @@
 """What `detect` writes for an OCT model. See docs/outputs.md."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,19 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from dist_ad.data.results import ResultsFolder
 from dist_ad.errors import reading
-from dist_ad.files import array_digest, replacing, write_csv
-from dist_ad.oct.overview import heat, overview
-from dist_ad.oct.roi import resize
-from dist_ad.oct.scan import BScan, Entry
+from dist_ad.files import replacing, write_csv
+from dist_ad.oct.anatomy.roi import resize
+from dist_ad.oct.figures import heat, overview
+from dist_ad.oct.judge import OctJudge
+from dist_ad.oct.scan import BScan, OctCase
+from dist_ad.oct.volumes import by_volume, volume_score
+from dist_ad.pipeline.modality import Result
+from dist_ad.pipeline.results import Record, Results
 
 OVERVIEW = "overview.jpg"
 #: Holds the en-face maps. No case's name starts with this character.
 VOLUMES = "_volumes"
-SCORE_COLUMNS = ("case", "source", "score", "flagged", "frame", "volume", "area_pixels", "area_mm2")
 VOLUME_COLUMNS = (
     "volume",
     "source",
@@ -36,44 +37,32 @@ def _write_map(path: Path, values: np.ndarray) -> None:
     tifffile.imwrite(path, values.astype(np.float32), compression="zlib", compressionargs={"level": 1}, metadata=None)
 
 
-def volume_score(scores: Sequence[float]) -> float:
-    """As high as it scores over a few B-scans in a row, so that one odd B-scan among many does not flag it."""
-    length = 1 if len(scores) < 4 else 2 if len(scores) < 20 else 3
-    return float(np.lib.stride_tricks.sliding_window_view(np.array(scores), length).min(1).max())
+class OctResults(Results[OctCase, BScan, Result]):
+    columns, pictures = ("frame", "volume", "area_pixels", "area_mm2"), (OVERVIEW,)
+    legend = "Each B-scan lies beside its map, in orange. Turquoise marks the true mask, where there is one."
 
+    def write(self, folder: Path, case: OctCase, scan: BScan, result: Result) -> Record:
+        _write_map(folder / "anomaly.tif", result.map)
+        Image.fromarray(result.mask.astype(np.uint8) * 255).save(folder / "mask.png", compress_level=1)
+        overview(scan, result.map, self.recipe["pixel_threshold"]).save(folder / OVERVIEW, quality=80)
+        area, spacing = int(result.mask.sum()), scan.spacing_mm
+        areas = {"area_pixels": area, "area_mm2": spacing and round(area * spacing[0] * spacing[1], 6)}
+        return {"frame": case.frame, "volume": case.volume, "position": case.position, "spacing_mm": spacing} | areas
 
-def by_volume(results: Sequence[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:
-    volumes = defaultdict(list)
-    for result in sorted(results, key=lambda result: result["position"]):
-        if result["volume"]:
-            volumes[result["volume"]].append(result)
-    return dict(sorted(volumes.items()))
-
-
-class Results(ResultsFolder):
-    def is_done(self, entry: Entry) -> bool:
-        return self.holds(entry, lambda: array_digest(entry.read().pixels))
-
-    def write(self, entry: Entry, scan: BScan, score: float, values: np.ndarray) -> None:
-        mask, spacing = values >= self.recipe["pixel_threshold"], scan.spacing_mm
-        result = {
-            "case": entry.name,
-            **{key: getattr(entry, key) for key in ("source", "frame", "stamp", "volume", "position")},
-            "image": array_digest(scan.pixels),
-            "score": score,
-            "flagged": int(score > self.recipe["threshold"]),
-            "spacing_mm": spacing,
-            "area_pixels": int(mask.sum()),
-            "area_mm2": spacing and round(float(mask.sum()) * spacing[0] * spacing[1], 6),
-        }
-        with self.writing(result) as folder:
-            _write_map(folder / "anomaly.tif", values)
-            Image.fromarray(mask.astype(np.uint8) * 255).save(folder / "mask.png", compress_level=1)
-            overview(scan, values, self.recipe["pixel_threshold"]).save(folder / OVERVIEW, quality=80)
-
-    def map(self, case: str) -> np.ndarray:
-        with reading(path := self.root / case / "anomaly.tif", "map"):
+    def map(self, name: str) -> np.ndarray:
+        with reading(path := self.root / name / "anomaly.tif", "map"):
             return tifffile.imread(path)
+
+    def mask(self, name: str) -> np.ndarray:
+        with reading(path := self.root / name / "mask.png", "mask"):
+            return np.array(Image.open(path).convert("L")) > 0
+
+    def facts(self, record: Record) -> tuple[dict[str, str], list[dict[str, str]], list[str]]:
+        area = f"{record['area_pixels']} pixels" if record["area_mm2"] is None else f"{record['area_mm2']:.3f} mm²"
+        return {"Score": f"{record['score']:.3g}", "Marked": area}, [], []
+
+    def judge(self) -> OctJudge:
+        return OctJudge()
 
     def _write_volume(self, name: str, b_scans: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         peaks = [self.map(result["case"]).max(0) for result in b_scans]
@@ -99,14 +88,14 @@ class Results(ResultsFolder):
             "volume_mm3": between and round(sum(result["area_mm2"] or 0 for result in b_scans) * between, 6),
         }
 
-    def write_scores(self, entries: Sequence[Entry]) -> None:
-        current = self.retire_outdated(entries)
-        write_csv(self.root / "scores.csv", SCORE_COLUMNS, current)
+    def write_tables(self, cases: Sequence[OctCase]) -> list[Record]:
+        current = super().write_tables(cases)
         # Part of a volume would pass for the whole, with too low a score.
-        done, given = {result["case"]: result for result in current}, {entry.volume for entry in entries}
-        partial = {entry.volume for entry in entries if entry.name not in done}
-        members = [done[e.name] | {"position": e.position} for e in entries if e.volume not in partial]
+        done, given = {result["case"]: result for result in current}, {case.volume for case in cases}
+        partial = {case.volume for case in cases if case.name not in done}
+        members = [done[e.name] | {"position": e.position} for e in cases if e.volume not in partial]
         members += [result for result in current if result["volume"] not in given]
         rows = [self._write_volume(name, own) for name, own in by_volume(members).items()]
         if rows or (self.root / "volumes.csv").exists():
             write_csv(self.root / "volumes.csv", VOLUME_COLUMNS, rows)
+        return current

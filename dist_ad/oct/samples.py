@@ -1,15 +1,50 @@
-"""What the loop reads: resampled B-scans, alone or each with a positive."""
+"""The resampled B-scans: how they are written, and how the loop reads them."""
 
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 
 from dist_ad.data.order import Draw
-from dist_ad.data.tar_shards import TarShards
-from dist_ad.errors import UserError
-from dist_ad.files import seed_from
+from dist_ad.data.tar_shards import RECORD, TarShards, unwritten, write_shard
+from dist_ad.distributed import world
+from dist_ad.distributed.threads import for_each
+from dist_ad.errors import UserError, raise_for_failed_cases
+from dist_ad.oct.anatomy.views import Arrays
+from dist_ad.oct.modality import OCT
+from dist_ad.oct.scan import BScan, OctCase
+from dist_ad.oct.store import SCANS_PER_TAR
+from dist_ad.pipeline.shard import listed
+from dist_ad.stage import StageContext
 from dist_ad.train.task import Batch
+
+log = logging.getLogger(__name__)
+
+#: Normal validation scans that are resampled, for watching a training.
+MOST_WATCHED = 128
+
+
+def write_views(view: Callable[[BScan], Arrays], context: StageContext) -> None:
+    def views(cases: Sequence[OctCase]) -> Iterator[tuple[str, dict[str, Any]]]:
+        for case in cases:
+            scan = case.read()
+            try:
+                yield case.name, view(scan) | {RECORD: {"patient": case.patient}}
+            except UserError as error:
+                log.warning(f"{case.name} is left out of training. {error}")
+
+    tars = []
+    for split in ("train", "val"):
+        cases = listed(OCT, context.inputs[f"shard/{split}.json"])
+        if split == "val":
+            cases = ([case for case in cases if case.label == "normal"] or cases)[:MOST_WATCHED]
+        for first in range(0, len(cases), SCANS_PER_TAR):
+            tars.append((context.out / split / f"views-{first:08d}.tar", cases[first : first + SCANS_PER_TAR]))
+    mine = unwritten(world.current().part_of(tars))
+    raise_for_failed_cases(for_each("resample", {str(tar): partial(write_shard, tar, views(own)) for tar, own in mine}))
 
 
 class Views:
@@ -26,25 +61,3 @@ class Views:
 
     def draw(self, draw: Draw) -> Batch:
         return self._read(draw.index)
-
-
-class Pairs(Views):
-    def __init__(self, folder: Path, positive: str) -> None:
-        super().__init__(folder)
-        self._same_patient = positive == "same_patient"
-        self._patients = np.unique([record["patient"] for record in self._shards.records], return_inverse=True)[1]
-
-    def share_without_positive(self) -> float:
-        scans_of_patient = np.bincount(self._patients)[self._patients]
-        return float(np.mean(scans_of_patient == (1 if self._same_patient else len(self))))
-
-    def positive(self, draw: Draw) -> int:
-        """The anchor itself, where no other scan will do."""
-        suitable = (self._patients == self._patients[draw.index]) == self._same_patient
-        suitable[draw.index] = False
-        choices = np.flatnonzero(suitable)
-        return int(choices[seed_from(draw.seed, "positive") % len(choices)]) if len(choices) else draw.index
-
-    def draw(self, draw: Draw) -> Batch:
-        positive = self._read(self.positive(draw))
-        return self._read(draw.index) | {"positive": positive["image"], "positive_roi": positive["roi"]}

@@ -1,12 +1,11 @@
-"""One B-scan, and a B-scan that has been found but not yet read."""
+"""One B-scan, and its case."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from dist_ad.data.splits import Label
-from dist_ad.imaging.oct_files import Spacing
+from dist_ad.data.case import Case, Label
+from dist_ad.oct.sources.files import Spacing
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,21 +18,18 @@ class BScan:
     #: The Gabor ROI, where a store holds it.
     roi: np.ndarray | None = None
 
+    @property
+    def image(self) -> np.ndarray:
+        return self.pixels
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    name: str
-    #: The image's file, and the B-scan's place in it.
-    source: str
-    frame: int
-    #: The first changes with the image and its spacing, and the second with all else that a store keeps.
-    stamp: str
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class OctCase(Case[BScan]):
+    #: `stamp` changes with the image and its spacing, and this with all else that a store keeps.
     annotation_stamp: str
-    patient: str
-    split: str | None
-    #: As far as is known without reading its mask.
-    label: Label
     volume: str | None
     #: Its order in the volume.
     position: int
-    read: Callable[[], BScan] = field(compare=False)
+
+    def label_of(self, scan: BScan) -> Label:
+        return scan.label

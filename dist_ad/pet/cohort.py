@@ -1,19 +1,18 @@
-"""Which of a source's studies a job can use, and in which split."""
+"""Which of a source's scans a job can use, and in which split."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from dist_ad.config.pet import PetJobSettings
-from dist_ad.data.splits import Case, assign_splits
-from dist_ad.errors import UserError, refuse_or_skip
-from dist_ad.imaging.tracers import tracer_name
-from dist_ad.pet.scan import Scan, Study
-from dist_ad.pet.store import find_cases
+from dist_ad.data.case import Label
+from dist_ad.data.splits import Cohort
+from dist_ad.errors import UserError
+from dist_ad.pet.sources.tracers import tracer_name
 
-
-def model_tracer(chosen: str | None, stated: Iterable[str | None]) -> str:
-    return tracer_name(chosen) if chosen else (Counter(filter(None, stated)).most_common(1) or [("FDG", 0)])[0][0]
+if TYPE_CHECKING:
+    from dist_ad.pet.scan import PetCase
+    from dist_ad.pet.settings import PetData
 
 
 def other_tracer(stated: str | None, expected: str | None, key: str) -> str | None:
@@ -22,26 +21,43 @@ def other_tracer(stated: str | None, expected: str | None, key: str) -> str | No
     return None
 
 
-def check_tracer(scan: Scan, expected: str | None) -> Scan:
-    if cause := other_tracer(scan.notes.get("tracer"), expected, "tracer"):
-        raise UserError(cause)
-    return scan
+def choose_rule(rule: str, labels: Iterable[Label]) -> str:
+    known = set(labels)
+    allowed = {"masks": "lesions" in known, "normal": "normal" in known, "unlabelled": True}
+    if rule == "auto":
+        return next(name for name, possible in allowed.items() if possible)
+    if not allowed[rule]:
+        needed = "with a lesion in its mask" if rule == "masks" else "that is known to be normal"
+        raise UserError(f"calibration.rule={rule} needs a validation scan {needed}, and there is none.")
+    return rule
 
 
-def usable(job: PetJobSettings, studies: Sequence[Study], failures: dict[str, str]) -> list[Study]:
-    """Raises if any is bad, unless the job may skip those."""
-    causes, key = {}, "baseline" if job.job == "pet_baseline" else "performer.network"
-    for study in studies:
-        lacks_ct = job.use_ct and not study.has_ct
-        cause = failures.get(study.name) or study.problem
-        if cause or lacks_ct:
-            causes[study.name] = cause or f"It has no CT. Add it, or set {key}.use_ct=false."
-    refuse_or_skip(causes, len(studies), job.data.skip_bad_cases)
-    return [study for study in studies if study.name not in causes]
+@dataclass(frozen=True)
+class PetCohort(Cohort["PetCase"]):
+    data: "PetData"
+    needs_ct: bool
+    #: These two only serve early messages: the setting that does without CT, and calibration's rule.
+    ct_switch: str | None = field(compare=False)
+    rule: str = field(compare=False)
 
+    def _tracer(self, training: Sequence["PetCase"]) -> str:
+        stated = Counter(case.tracer for case in training if case.tracer).most_common(1)
+        return tracer_name(self.data.tracer) if self.data.tracer else stated[0][0] if stated else "FDG"
 
-def check_source(job: PetJobSettings) -> None:
-    """All that can be told from names and headers, before a job is queued."""
-    studies = usable(job, find_cases(Path(job.data.source)), {})
-    cases = [Case(study.name, study.patient, study.split, "unknown", study.stamp) for study in studies]
-    assign_splits(cases, job.data.val_share, job.data.test_share)
+    def unsuitable(self, cases: Sequence["PetCase"], training: Sequence["PetCase"]) -> dict[str, str]:
+        tracer, advice = self._tracer(training), f", or set {self.ct_switch}=false" if self.ct_switch else ""
+        causes = {case.name: f"It has no CT. Add it{advice}." for case in cases if self.needs_ct and not case.has_ct}
+        return causes | {case.name: why for case in cases if (why := other_tracer(case.tracer, tracer, "data.tracer"))}
+
+    def divide(self, cases: Sequence["PetCase"]) -> dict[str, list["PetCase"]]:
+        splits = super().divide(cases)
+        if not (kept := [case for case in splits["train"] if case.label == "normal" or not self.data.normal_only]):
+            raise UserError(
+                "data.normal_only is set, and no training scan is known to be normal. "
+                "Give such scans an empty SEG.nii.gz, or put them in a folder named 'normal'."
+            )
+        choose_rule(self.rule, [case.label for case in splits["val"]])
+        return splits | {"train": kept}
+
+    def describe(self, training: Sequence["PetCase"]) -> dict[str, Any]:
+        return {"tracer": self._tracer(training)}

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from scipy import ndimage
 
-from dist_ad.config.pet import Growing
 from dist_ad.evaluation.calibration import LADDER
 from dist_ad.evaluation.metrics import dice
 from dist_ad.imaging.volume import Volume, transform
+from dist_ad.pet.settings import Growing
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from dist_ad.config.pet import Phantoms
 from dist_ad.data.splits import SPLITS
 from dist_ad.distributed.threads import for_each
 from dist_ad.files import replacing, seed_from
 from dist_ad.imaging.nifti import write_nifti
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.scan import Scan
+from dist_ad.pet.settings import PetPhantoms
 
 EXTENT_MM = np.array([440, 300, 800])
 BLUR_MM = 4
@@ -67,7 +67,7 @@ def phantom(seed: int, spacing_mm: float, with_lesions: bool) -> Scan:
     return Scan(Volume(suv.astype(np.float32), affine), ct.round().astype(np.int16), mask)
 
 
-def write_study(folder: Path, scan: Scan) -> None:
+def write_scan(folder: Path, scan: Scan) -> None:
     """In autoPET's layout."""
     with replacing(folder) as draft:
         draft.mkdir()
@@ -76,7 +76,7 @@ def write_study(folder: Path, scan: Scan) -> None:
                 write_nifti(draft / f"{name}.nii.gz", Volume(voxels, scan.suv.affine))
 
 
-def write_phantoms(root: Path, settings: Phantoms, external: bool = False) -> None:
+def write_phantoms(root: Path, settings: PetPhantoms, external: bool = False) -> None:
     """A third of the training scans hold lesions and have no masks. Three in four of the other splits' do, with masks.
 
     External ones are as many as the test scans, in larger voxels.
@@ -87,7 +87,7 @@ def write_phantoms(root: Path, settings: Phantoms, external: bool = False) -> No
     def write(split: str, number: int) -> None:
         training = split == "train"
         scan = phantom(seed_from(split, number), spacing_mm, number % 3 == 0 if training else number % 4 != 3)
-        write_study(
+        write_scan(
             (root if external else root / split) / f"phantom-{split}{number:03d}",
             Scan(scan.suv, scan.ct) if training and number % 3 == 0 else scan,
         )

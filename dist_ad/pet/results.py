@@ -1,48 +1,95 @@
 """What `detect` writes for a PET model. See docs/outputs.md."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import logging
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from dist_ad.data.results import ResultsFolder
-from dist_ad.files import array_digest, write_csv
+from dist_ad.files import write_csv
 from dist_ad.imaging.nifti import read_nifti, write_nifti
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet import lesions
-from dist_ad.pet.scan import Study
+from dist_ad.pet.figures.lesion_slices import MOST_LESIONS, lesion_slices
+from dist_ad.pet.figures.overview import DISPLAY_SUV, overview_png
+from dist_ad.pet.judge import PetJudge
+from dist_ad.pet.modality import PetPrediction, PetResult
+from dist_ad.pet.scan import BODY_SUV, PetCase, Scan
+from dist_ad.pet.settings import Growing
+from dist_ad.pipeline.modality import Recipe
+from dist_ad.pipeline.results import Record, Results
+
+log = logging.getLogger(__name__)
 
 OVERVIEW, SLICES = "overview.png", "lesions.jpg"
-SCORE_COLUMNS = ("case", "source", "score", "flagged", "lesions", "tumour_volume_ml", "tlg", "assessed_share")
+LESION_TITLES = ("SUVmax", "SUVmean", "SUVpeak", "Volume (ml)", "TLG", "x", "y", "z", "Score")
 
 
-class Results(ResultsFolder):
-    def is_done(self, study: Study) -> bool:
-        return self.holds(study, lambda: array_digest(study.read(needs_mask=False).suv.voxels))
+def at_threshold(scan: Scan, prediction: PetPrediction, recipe: Recipe) -> PetResult:
+    growing, healed, assessed = (
+        Growing(**recipe["model"]["settings"]["growing"]),
+        prediction.healed,
+        prediction.assessed,
+    )
+    mask = lesions.segment(prediction.map, recipe["threshold"], scan.suv, healed, growing)
+    table, warnings = (
+        lesions.measure(mask, scan.suv, prediction.map),
+        [*scan.notes.get("warnings", ()), *prediction.warnings],
+    )
+    if (fraction := float(assessed[scan.suv.voxels > BODY_SUV].mean())) < 0.99:
+        warnings.append(f"{1 - fraction:.0%} of the body is outside the field of view, and was not assessed.")
+    arrays = prediction.map, mask, healed, assessed, scan.suv.affine
+    return PetResult(prediction.score, bool(table), *arrays, table, warnings, fraction, prediction.marked_fraction)
 
-    def write(self, result: Mapping[str, Any], volumes: Mapping[str, Volume], pictures: Mapping[str, bytes]) -> None:
-        with self.writing(result) as folder:
-            write_csv(folder / "lesions.csv", lesions.COLUMNS, result["lesion_table"])
-            for name, content in pictures.items():
-                (folder / name).write_bytes(content)
-            for name, volume in volumes.items():
-                write_nifti(folder / f"{name}.nii.gz", volume)
 
-    def with_inputs(self, studies: Sequence[Study]) -> tuple[list[tuple[dict[str, Any], Study]], dict[str, str]]:
-        """Each result with the study that it came from, and the cause for each whose study is not there."""
-        by_input, matched, unmatched = {(study.source, study.stamp): study for study in studies}, [], {}
-        for result in self.all():
-            if study := by_input.get((result["source"], result["stamp"])):
-                matched.append((result, study))
-            else:
-                unmatched[result["case"]] = (
-                    f"Its input ({result['source']}) is not among the given scans, or its files have changed. Give the "
-                    "folder that was scored, run 'dist-ad detect' on it again, or delete that case's results."
-                )
-        return matched, unmatched
+class PetResults(Results[PetCase, Scan, PetResult]):
+    columns, pictures = ("lesions", "tumour_volume_ml", "tlg", "assessed_share"), (OVERVIEW, SLICES)
+    legend = (
+        f"PET is shown from SUV 0 to {DISPLAY_SUV}, and maps up to twice the threshold. Orange marks what was "
+        "found (green over the CT), turquoise the true mask where there is one, and grey the model's field of view. "
+        "R, L, A, P and H are the patient's right, left, front, back and head. Slices go through each of the first "
+        f"{MOST_LESIONS} lesions. Positions are in mm toward the right, front and head."
+    )
+
+    def write(self, folder: Path, case: PetCase, scan: Scan, result: PetResult) -> Record:
+        table, threshold = result.lesions, self.recipe["threshold"]
+        for warning in result.warnings:
+            log.warning(f"{case.name}: {warning}")
+        arrays = {"anomaly": result.map, "mask": result.mask, "healed": result.healed, "assessed": result.assessed}
+        volumes = {name: Volume(voxels, result.affine) for name, voxels in arrays.items()}
+        for name, volume in volumes.items():
+            write_nifti(folder / f"{name}.nii.gz", volume)
+        write_csv(folder / "lesions.csv", lesions.COLUMNS, table)
+        (folder / OVERVIEW).write_bytes(overview_png(scan, volumes, threshold))
+        if table:
+            (folder / SLICES).write_bytes(lesion_slices(volumes | {"suv": scan.suv}, table, threshold))
+        return {
+            "lesions": len(table),
+            "tumour_volume_ml": round(sum(row["volume_ml"] for row in table), 4),
+            "tlg": round(sum(row["tlg"] for row in table), 4),
+            "assessed_share": round(result.assessed_fraction, 4),
+            "marked_share": result.marked_fraction,
+            "lesion_table": table,
+            "notes": {**scan.notes, "warnings": result.warnings},
+        }
 
     def voxels(self, case: str, name: str) -> np.ndarray:
         return read_nifti(self.root / case / f"{name}.nii.gz").voxels
 
-    def write_scores(self, studies: Sequence[Study]) -> None:
-        write_csv(self.root / "scores.csv", SCORE_COLUMNS, self.retire_outdated(studies))
+    def map(self, name: str) -> np.ndarray:
+        return self.voxels(name, "anomaly")
+
+    def mask(self, name: str) -> np.ndarray:
+        return self.voxels(name, "mask") > 0
+
+    def facts(self, record: Record) -> tuple[dict[str, str], list[dict[str, str]], list[str]]:
+        facts = {"Score": f"{record['score']:.1f}", "Lesions": str(record["lesions"])}
+        titles = dict(zip(lesions.COLUMNS[1:], LESION_TITLES, strict=True))
+        table = [
+            {"Lesion": str(row["lesion"])} | {title: f"{row[key]:.1f}" for key, title in titles.items()}
+            for row in record["lesion_table"]
+        ]
+        return facts | {"Volume": f"{record['tumour_volume_ml']:.1f} ml"}, table, record["notes"]["warnings"]
+
+    def judge(self) -> PetJudge:
+        return PetJudge(Growing(**self.recipe["model"]["settings"]["growing"]), partial(self.voxels, name="healed"))

@@ -1,17 +1,18 @@
-"""One PET/CT study on its PET's own grid, and a study that has been found but not yet read."""
+"""One PET/CT scan on its PET's own grid, and its case."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dist_ad.data.case import Case, Label
 from dist_ad.errors import UserError
 from dist_ad.files import read_json
 from dist_ad.imaging.resample import coverage, resample, resample_mask
 from dist_ad.imaging.volume import Volume
-from dist_ad.pet.inputs import Images, Inputs
+from dist_ad.pet.sources.inputs import Images, Inputs
 
 #: Beside the files that `convert` writes: what they no longer say themselves.
 CONVERSION = "conversion.json"
@@ -32,29 +33,25 @@ class Scan:
     #: How it was converted, and any warnings.
     notes: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def image(self) -> np.ndarray:
+        return self.suv.voxels
 
-@dataclass(frozen=True)
-class Study:
-    name: str
-    #: The path of the PET image, or of its series' folder.
-    source: str
-    patient: str
-    split: str | None
-    #: Whether the user says that it has no lesion.
-    normal: bool
-    #: Changes when its files do.
-    stamp: str
+
+@dataclass(frozen=True, kw_only=True)
+class PetCase(Case[Scan]):
     has_ct: bool
-    load: Callable[[bool], Scan] = field(compare=False)
-    #: Why it cannot be read, where that is already plain.
-    problem: str | None = None
+    #: The one that it states, once it is in a store.
+    tracer: str | None = None
     #: Its files, unless it comes from a store.
     inputs: Inputs | None = None
 
-    def read(self, needs_mask: bool = True) -> Scan:
-        if self.problem:
-            raise UserError(self.problem)
-        return self.load(needs_mask)
+    def label_given(self, has_lesions: bool | None) -> Label:
+        """`has_lesions` is what its mask says, if it has one."""
+        return self.label if has_lesions is None else "lesions" if has_lesions else "normal"
+
+    def label_of(self, scan: Scan) -> Label:
+        return self.label_given(None if scan.mask is None else bool(scan.mask.any()))
 
 
 def read_conversion(folder: Path) -> dict[str, Any]:

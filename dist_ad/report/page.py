@@ -53,11 +53,6 @@ def render(template: str, path: Path, **values: object) -> None:
         environment.get_template(template).stream(version=__version__, **values).dump(str(draft), **TEXT)
 
 
-def provenance(model: Mapping[str, Any]) -> dict[str, str]:
-    made = f"{model['kind']}, by dist_ad {model['dist_ad']}"
-    return {"Model": made, "Trained on": model["trained_on"], "Weights": model["weights_digest"]}
-
-
 def write_page(
     path: Path,
     title: str,

@@ -2,25 +2,16 @@
 
 import base64
 import io
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from dist_ad.data.store import Tile
 from dist_ad.report.page import render
 
 PAGE = "quality.html"
-
-
-@dataclass(frozen=True)
-class Tile:
-    name: str
-    #: A JPEG in base 64.
-    thumbnail: str
-    facts: Mapping[str, str]
-    warnings: Sequence[str] = ()
 
 
 def thumbnail(pixels: np.ndarray, size: tuple[int, int]) -> str:

@@ -1,6 +1,5 @@
-"""Training any of the baselines. A modality says how a batch becomes images, and how to show them."""
+"""Training any of the baselines. A subclass may say how a batch becomes images, and how to show them."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from dist_ad.config.common import Baseline
+from dist_ad.config.training import Baseline
 from dist_ad.data.order import Draw
 from dist_ad.files import seed_from
-from dist_ad.models.baselines import Critic, FAnoGan, Vae, build_baseline
+from dist_ad.networks.baselines import Critic, FAnoGan, Vae, build_baseline
 from dist_ad.train.losses import mean_square, structural_dissimilarity
 from dist_ad.train.task import LOSS, PICTURE, Batch, Task
 
@@ -33,8 +32,8 @@ class BaselineTask(Task):
         self.critic = Critic(settings.network, shape, channels) if method == "f_anogan" else None
         self._gan_steps, self._gan_is_on = round(settings.gan_share * total_steps), False
 
-    @abstractmethod
-    def images(self, batch: Batch, draws: Sequence[Draw]) -> Tensor: ...
+    def images(self, batch: Batch, draws: Sequence[Draw]) -> Tensor:
+        return batch["image"] / 255
 
     def picture(self, image: Tensor) -> Tensor:
         return image

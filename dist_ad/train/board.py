@@ -8,7 +8,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from dist_ad.distributed.world import World
+from dist_ad.distributed.world import ALONE, World
 from dist_ad.train.task import PICTURE
 
 
@@ -18,7 +18,7 @@ def memory_gib(place: torch.device) -> float:
 
 
 class Board:
-    def __init__(self, folder: Path, world: World, first_step: int | None = None) -> None:
+    def __init__(self, folder: Path, world: World = ALONE, first_step: int | None = None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Purging hides what a killed run logged after its last checkpoint.

@@ -10,19 +10,19 @@ from typing import Self
 
 from safetensors.torch import load
 
-from dist_ad.config.common import Checkpoints
+from dist_ad.config.execution import Checkpoints
 from dist_ad.distributed.threads import helpers
 from dist_ad.distributed.world import World
 from dist_ad.errors import UserError
 from dist_ad.files import check_format, digest_path, discard, read_json, remove_drafts, replacing, write_json
-from dist_ad.models.folder import save_weights
+from dist_ad.networks.weights import save_weights
 from dist_ad.train.engine import State
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STATE = "state.safetensors"
-RECORD = "checkpoint.json"
+ABOUT = "checkpoint.json"
 
 
 def _saved(folder: Path) -> list[Path]:
@@ -33,7 +33,7 @@ def intact_checkpoints(folder: Path) -> Iterator[tuple[int, State]]:
     """Each step and its state, newest first."""
     for path in _saved(folder):
         try:
-            record = read_json(path / RECORD)
+            record = read_json(path / ABOUT)
         except (UserError, FileNotFoundError):
             record = None
         if record:
@@ -93,7 +93,7 @@ class CheckpointWriter:
         with replacing(target) as draft:
             save_weights(draft / STATE, state)
             record = {"format_version": FORMAT_VERSION, "step": step, "digest": digest_path(draft / STATE)}
-            write_json(draft / RECORD, record)
+            write_json(draft / ABOUT, record)
         # Any later one is damaged, or training would have resumed from it: it must not count as kept.
         for old in [path for path in _saved(self.folder) if path <= target][self.settings.keep :]:
             with suppress(OSError):  # Another process may be reading it.

@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_ad.config.common import Training
+from dist_ad.config.training import Training
 from dist_ad.data.order import Draw
 from dist_ad.distributed.world import World
-from dist_ad.models.runtime import Device
+from dist_ad.networks.runtime import Device
 from dist_ad.train.task import LOSS, Batch, Task
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-WEIGHTS = "weights/"
-NETWORK = f"{WEIGHTS}network."
+WEIGHTS_PREFIX = "weights/"
+NETWORK = f"{WEIGHTS_PREFIX}network."
 
 #: Whole tensors on the CPU, named "weights/<name>" and "<moment>/<name>". It is the same under every engine and at
 #: every number of ranks, which is what lets any of them resume from any other.
@@ -69,7 +69,7 @@ class Engine:
             [{"params": parameters} for parameters, _ in groups], training.learning_rate, training.betas, fused=True
         )
         if resume:
-            task.load_state_dict(part_of(resume[1], WEIGHTS))
+            task.load_state_dict(part_of(resume[1], WEIGHTS_PREFIX))
         self.model = self._wrap(_InPrecision(task, device))
         if resume:
             self._load_moments(*resume)
@@ -133,10 +133,10 @@ class Engine:
                 state[name] = tensor.to("cpu", copy=True)
 
         for name, buffer in self.task.named_buffers():
-            keep(WEIGHTS + name, buffer)
+            keep(WEIGHTS_PREFIX + name, buffer)
         for name, parameter in self.task.named_parameters():
             for moment in (None, *MOMENTS):
-                keep(f"{moment}/{name}" if moment else WEIGHTS + name, self._whole(parameter, moment))
+                keep(f"{moment}/{name}" if moment else WEIGHTS_PREFIX + name, self._whole(parameter, moment))
         return state
 
     def _blank_moments(self, tensor: Tensor, step: int) -> dict[str, Tensor]:

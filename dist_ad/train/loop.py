@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_ad.config.common import Training
+from dist_ad.config.training import Training
 from dist_ad.data.order import Draw, global_batch, micro_batches
 from dist_ad.distributed import stop, world
 from dist_ad.errors import Interrupted, UserError
 from dist_ad.files import seed_from
-from dist_ad.models.runtime import Device
+from dist_ad.networks.runtime import Device
 from dist_ad.progress import Progress
 from dist_ad.stage import StageContext
 from dist_ad.train.board import Board, memory_gib
@@ -85,7 +85,7 @@ class _Meter:
         seconds = time.monotonic() - self._since
         speeds = {
             "speed/samples_per_second": len(self.steps) * self.engine.training.batch_size / seconds,
-            "speed/share_waiting_for_data": self.feed.seconds_waited / seconds,
+            "speed/fraction_waiting_for_data": self.feed.seconds_waited / seconds,
             "memory/gib": memory_gib(self.engine.device.place),
         }
         self.board.write(step, means | speeds | {"learning_rate": rate})
@@ -93,9 +93,11 @@ class _Meter:
         return means[LOSS]
 
 
-def train(context: StageContext[Any], task: Task, training: Training, samples: Samples, validation: Samples) -> State:
+def train(
+    context: StageContext, task: Task, training: Training, samples: Samples, validation: Samples, seed: int
+) -> State:
     """Train from the newest checkpoint to the last step. Rank 0 gets the weights of `task.network`."""
-    settings, ranks = context.settings, world.current()
+    settings, ranks = context.execution, world.current()
     device, resume = Device.choose(settings.runtime), newest_checkpoint(context.checkpoints)
     total, (first, state) = training.total_steps(len(samples)), resume or (0, {})
     if len(set(ranks.gather(first))) > 1:
@@ -106,10 +108,9 @@ def train(context: StageContext[Any], task: Task, training: Training, samples: S
     if resume:
         log.info(f"{context.name}: resuming after step {first}")
 
-    seed = seed_from(settings.seed, context.name)
     batches = (global_batch(seed, len(samples), training.batch_size, step) for step in range(first, total))
-    shares = (micro_batches(batch, ranks.rank, ranks.size, training.micro_batch_size) for batch in batches)
-    feed, validate_every = Feed(samples, shares, device.place), -(-total // settings.logging.validations)
+    parts_of_steps = (micro_batches(batch, ranks.rank, ranks.size, training.micro_batch_size) for batch in batches)
+    feed, validate_every = Feed(samples, parts_of_steps, device.place), -(-total // settings.logging.validations)
     with (
         Board(context.tensorboard, ranks, first + 1) as board,
         CheckpointWriter(context.checkpoints, settings.checkpoints, ranks) as writer,

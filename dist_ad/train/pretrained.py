@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import get_args
 from urllib.request import urlopen
 
-from dist_ad.config.oct import Backbone, BackboneName
+from dist_ad.config.networks import Backbone, BackboneName
+from dist_ad.config.training import Lpips
 from dist_ad.errors import UserError
 from dist_ad.files import replacing
 
@@ -60,24 +61,24 @@ def _download(name: str) -> Path:
         raise UserError(f"The weights of {name} could not be downloaded ({cause}).") from error
 
 
-def _find(key: str, local_file: str | None, name: str, advice: str = "") -> Path:
+def _find(key: str, local_file: Path | None, name: str, advice: str = "") -> Path:
     if local_file:
-        if not Path(local_file).is_file():
+        if not local_file.is_file():
             raise UserError(f"{key}: there is no file {local_file}.")
-        return Path(local_file)
+        return local_file
     try:
         return _obtain(name)
     except UserError as error:
         raise UserError(f"{error} See 'dist-ad fetch --help', or set {key}=FILE to a copy{advice}.") from error
 
 
-def lpips_weights(network: str, local_file: str | None) -> Path:
-    name, other = (VGG, "alex") if network == "vgg" else (ALEXNET, "vgg")
-    return _find("lpips.weights", local_file, name, f", or try lpips.network={other}, which comes from another site")
+def lpips_weights(lpips: Lpips) -> Path:
+    name, other = (VGG, "alex") if lpips.network == "vgg" else (ALEXNET, "vgg")
+    return _find("lpips.weights", lpips.weights, name, f", or try lpips.network={other}, which comes from another site")
 
 
-def backbone_weights(network: str, local_file: str | None) -> Path:
-    return _find("backbone.weights", local_file, network)
+def backbone_weights(backbone: Backbone) -> Path:
+    return _find("backbone.weights", backbone.weights, backbone.network)
 
 
 def fetch(names: Sequence[str], folder: Path | None) -> Iterator[Path]:

@@ -10,10 +10,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_ad.config.common import Training
+from dist_ad.config.training import Training
 from dist_ad.data.order import Draw, accumulation
 from dist_ad.distributed.world import World
-from dist_ad.models.runtime import Device
+from dist_ad.networks.runtime import Device
 from dist_ad.train.engine import MOMENTS, Engine, State
 from dist_ad.train.task import Batch, Task
 

@@ -10,10 +10,10 @@ from dist_ad.bench import measure, oct_scoring, peers, run, sharding
 from dist_ad.bench.contests import CONTESTS
 from dist_ad.bench.oct_quality import greedy_coreset
 from dist_ad.bench.workloads import Work
-from dist_ad.config.load import load_job
-from dist_ad.config.networks import VqganNetwork
-from dist_ad.models.vqgan2d import Vqgan2d
-from dist_ad.models.vqgan3d import Vqgan3d
+from dist_ad.launch.jobs import load_job
+from dist_ad.oct.detectors.vqgan.network import Vqgan2d
+from dist_ad.pet.detectors.performer.settings import VqganNetwork
+from dist_ad.pet.detectors.performer.vqgan import Vqgan3d
 
 pytest.importorskip("monai")
 pytest.importorskip("taming")
@@ -77,8 +77,8 @@ def test_the_floor_counts_products_that_are_made_in_place():
 @pytest.mark.parametrize(("name", "package"), [("shard", "monai"), ("oct_score", "anomalib")])
 def test_both_sides_of_the_other_contests_run(monkeypatch, name, package):
     pytest.importorskip(package)
-    monkeypatch.setattr(sharding, "CT", ((32, 32, 16), (16, 16, 50)))
-    monkeypatch.setattr(sharding, "PET", ((16, 16, 16), (32, 32, 50)))
+    monkeypatch.setattr(sharding, "CT_GRID", ((32, 32, 16), (16, 16, 50)))
+    monkeypatch.setattr(sharding, "PET_GRID", ((16, 16, 16), (32, 32, 50)))
     monkeypatch.setattr(measure, "MOST_REPEATS", 1)
     monkeypatch.setattr(oct_scoring, "SCANS", 1)
     job = load_job(CONTESTS[name].job, ["runtime.device=cpu"])

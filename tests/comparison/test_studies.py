@@ -9,11 +9,11 @@ from scipy import stats
 from sklearn.metrics import accuracy_score, f1_score
 
 from dist_ad.comparison.page import compare
-from dist_ad.config.load import bundled, load_variants
 from dist_ad.errors import UserError
 from dist_ad.files import read_json, write_json
-from dist_ad.launch.launch import _stages
+from dist_ad.launch.jobs import bundled, load_variants
 from dist_ad.launch.plan import Plan
+from dist_ad.pipeline.job import stages
 from tests.support import TINY, TINY_OCT, dist_ad, only, read_csv
 
 #: Each study's variants, and how many times it runs some of its stages.
@@ -42,7 +42,7 @@ def test_every_study_shares_the_stages_that_it_can(tmp_path, size):
         external = ["data.external=phantoms"] * ("external" in path.stem)
         variants = load_variants(str(path), [f"size={size}", "data.source=phantoms", *external])
         if "" not in variants:
-            plan = Plan(tmp_path, {label: (job, _stages(job)) for label, job in variants.items()})
+            plan = Plan.of(tmp_path, variants)
             counts = Counter(unit.stage.name for unit in plan.units.values())
             found[path.stem] = len(variants), {name: counts[name] for name in STUDIES[path.stem][1]}
     assert found == STUDIES
@@ -52,7 +52,7 @@ def test_external_scans_are_chosen_for_each_model_and_a_variants_key_is_not_swep
     variants = load_variants(
         "pet_ladder", ["data.source=phantoms", "data.external=phantoms", "variants=transformer,ct"]
     )
-    settings = [only(s for s in _stages(job) if s.name == "external").settings for job in variants.values()]
+    settings = [stages(job)["external"].key({}) for job in variants.values()]
     assert settings[0] != settings[1]
     with pytest.raises(UserError, match="cannot be swept"):
         load_variants("pet_ladder", ["sweep.score.kind=tail,kde"])
@@ -81,7 +81,7 @@ def test_a_variant_outranks_the_command_line_and_keys_reach_the_jobs_that_have_t
         ([{"name": "a"}, {"name": "A"}], "name of its own"),
         ([{"name": "a", "runtime": {"device": "cpu"}}], "same for all"),
         ([{"name": "a", "performer": {"training": {"micro_batch_size": 1}}}], "same for all"),
-        ([{"name": "a"}, {"name": "b", "job": "oct_vqgan"}], "PET and OCT"),
+        ([{"name": "a"}, {"name": "b", "job": "oct_vqgan"}], "PET/CT and Retinal OCT"),
         ([{"name": "a", "sead": 1}], "variant 'a': unknown key 'sead'"),
     ],
 )
@@ -184,7 +184,7 @@ def test_an_oct_study_ends_in_a_table_with_curves_scores_and_t_sne(tmp_path, pet
         "lesions": 10,
     }
     assert (tmp_path / "run/comparison.html").read_text().count("data:image/png") == 3
-    with pytest.raises(UserError, match="PET and OCT"):
+    with pytest.raises(UserError, match="PET/CT and Retinal OCT"):
         compare([tmp_path / "run", pet_study[0]], tmp_path / "page.html")
 
 

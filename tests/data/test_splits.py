@@ -1,15 +1,16 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dist_ad.data.splits import Case, assign_splits
+from dist_ad.data.splits import assign_splits
 from dist_ad.errors import UserError
 
 
 def case(name, patient, split=None, image=None):
-    return Case(name, patient, split, "unknown", image or name)
+    return SimpleNamespace(name=name, patient=patient, split=split, image_digest=image or name)
 
 
 def names(splits):

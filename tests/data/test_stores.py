@@ -13,7 +13,7 @@ VOXELS = np.random.default_rng(0).random((130, 7, 9), np.float32)
 
 @pytest.fixture
 def store(tmp_path):
-    store = VolumeStore.open_or_create(tmp_path / "store", "tests")
+    store = VolumeStore(tmp_path / "store", "tests", create=True)
     store.write("1.2.3", {"suv": VOXELS, "mask": np.zeros((3, 3, 3), np.uint8)}, {"note": "é"})
     return store
 
@@ -45,7 +45,7 @@ def test_a_newer_format_is_refused(store):
 def test_a_folder_of_other_files_is_not_taken_over(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(UserError, match="other files"):
-        VolumeStore.open_or_create(tmp_path, "tests")
+        VolumeStore(tmp_path, "tests", create=True)
 
 
 def test_plain_webdataset_and_the_index_agree_even_for_dotted_keys(tmp_path):

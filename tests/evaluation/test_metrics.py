@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import optimize, stats
 from sklearn import metrics as sk
 from sklearn.metrics import average_precision_score, f1_score
 
@@ -29,18 +29,32 @@ def test_the_threshold_from_normal_scans_keeps_its_specificity():
     assert np.mean([by_specificity(rng.random(19), 0.8) for _ in range(2000)]) == pytest.approx(0.8, abs=0.01)
 
 
-def test_unlabelled_lesions_do_not_inflate_the_robust_threshold():
-    law = stats.invweibull(5, loc=-1, scale=2)
-    clean = law.rvs((40, 300), random_state=0)
+#: The peak of a normal block. It is of the family that the robust threshold fits.
+PEAKS = stats.invweibull(5, loc=-1, scale=2)
+
+
+def test_the_robust_threshold_is_the_level_that_normal_tissue_passes_once_in_two_scans():
+    clean = PEAKS.rvs((40, 300), random_state=0)
     threshold = by_robust_tail(clean)
-    assert threshold == pytest.approx(law.isf(1 / 600), rel=0.1)
+    assert threshold == pytest.approx(PEAKS.isf(1 / 600), rel=0.1)
     assert by_robust_tail(np.pad(clean, [(0, 0), (0, 400)])) == threshold
-    diseased = clean.copy()
-    diseased[:, :3] = 50
-    raised = by_robust_tail(diseased)
-    assert threshold < raised < 1.2 * threshold
-    diseased[:, :3] = 5000
-    assert by_robust_tail(diseased) == raised
+
+
+@pytest.mark.parametrize(("lesions", "rise"), [(0, 0), (3, 0.14), (5, 0.28), (12, 1.66)])
+@pytest.mark.parametrize("brightness", [50, 5000])
+def test_lesions_raise_the_robust_threshold_by_their_number_alone_as_theory_says(lesions, rise, brightness):
+    """In `lesions` of each scan's 300 blocks. The other peaks are evenly spaced quantiles, so chance has no part."""
+    count = 40 * (300 - lesions)
+    normal = PEAKS.ppf((np.arange(count) + 0.5) / count).reshape(40, -1)
+    threshold = by_robust_tail(np.pad(normal, [(0, 0), (0, lesions)], constant_values=brightness))
+
+    # The lesions lie above both levels, so quantile p of all peaks is quantile p / (1 - fraction) of normal ones.
+    levels = np.array([0.75, 0.95])
+    quantiles = PEAKS.ppf(levels / (1 - lesions / 300))
+    fit = optimize.root(lambda x: stats.invweibull.ppf(levels, x[0], -1, x[1]) - quantiles, [5, 2]).x
+    expected = stats.invweibull.isf(1 / 600, fit[0], -1, fit[1])
+    assert threshold == pytest.approx(expected, rel=0.005)
+    assert expected / PEAKS.isf(1 / 600) - 1 == pytest.approx(rise, abs=0.005)
 
 
 def test_block_peaks_leave_out_what_is_not_body():

@@ -7,16 +7,16 @@ import torch
 from torch.testing import assert_close
 
 from dist_ad.bench import workloads
-from dist_ad.config.load import load_job
-from dist_ad.config.networks import VqganNetwork
+from dist_ad.bench.workloads import task_of
 from dist_ad.data.order import global_batch
-from dist_ad.models.runtime import Device
-from dist_ad.models.vqgan3d import Vqgan3d
-from dist_ad.pet.detector import Detector
-from dist_ad.pet.heal import heal
-from dist_ad.pet.performer_task import PerformerTask
+from dist_ad.launch.jobs import load_job
+from dist_ad.networks.runtime import Device
+from dist_ad.pet.detectors.performer.healing import heal
+from dist_ad.pet.detectors.performer.predictor import PerformerPredictor
+from dist_ad.pet.detectors.performer.settings import VqganNetwork
+from dist_ad.pet.detectors.performer.vqgan import Vqgan3d
 from dist_ad.train.loop import build_engine, take_step
-from tests.models.test_performer import build
+from tests.pet.performer.test_transformer import build
 from tests.support import TINY, TINY_OCT, tiny_job
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -43,10 +43,10 @@ def test_healing(options):
 @torch.no_grad()
 def test_healings_logits_in_bf16(options):
     job, (tokens, ct) = tiny_job(), torch.randint(16, (2, 1, 96)).cuda()
-    detector = Detector(job.detector).cuda()
-    expected, device = detector.performer(tokens, ct)[0, [0, 9, 95]], replace(GPU, bf16=True, compile=True, **options)
+    predictor = PerformerPredictor(job.model).cuda()
+    expected, device = predictor.performer(tokens, ct)[0, [0, 9, 95]], replace(GPU, bf16=True, compile=True, **options)
     with device.autocast():
-        performer = detector.ready(device).performer
+        performer = predictor.ready(device).performer
         cache, runs = performer.start(ct, 1, device), performer.inputs(tokens).split([1, 9, 86], 1)
         assert_close(torch.cat([performer.extend(run, cache).clone() for run in runs]), expected, atol=0.1, rtol=0)
 
@@ -69,7 +69,7 @@ def test_training_with_accumulation_and_new_features(options, bf16):
 
     def losses(device):
         torch.manual_seed(0)
-        engine = build_engine("ddp", PerformerTask(job), job.performer.training, device, None)
+        engine = build_engine("ddp", task_of(job, "performer"), job.performer.training, device, None)
         for step, halves in enumerate(batches):
             draws = global_batch(0, 4, 4, step)
             parts = [({"pet": pet, "ct": ct}, draws[n::2]) for n, (pet, ct) in enumerate(halves)]

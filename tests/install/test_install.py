@@ -12,10 +12,10 @@ import pytest
 import yaml
 
 from dist_ad.config.layers import read_yaml
-from dist_ad.config.oct import Phantoms
 from dist_ad.distributed.launchers import free_port
 from dist_ad.imaging.volume import Volume
 from dist_ad.oct.phantoms import write_phantoms
+from dist_ad.oct.settings import OctPhantoms
 from dist_ad.pet.phantoms import phantom
 from tests import dicom
 from tests.support import REPOSITORY, TINY, only, read_csv, wait_until
@@ -62,7 +62,7 @@ def prepare(folder):
         facts = {"PatientID": str(number), "StudyInstanceUID": f"1.2.3.{number}"}
         dicom.save(study / "pet", dicom.slices(scan.suv, "PT", **facts))
         dicom.save(study / "ct", dicom.slices(Volume(scan.ct, scan.suv.affine), "CT", **facts))
-    write_phantoms(folder / "B_SCANS", Phantoms(train=8, val=4, test=4))
+    write_phantoms(folder / "B_SCANS", OctPhantoms(train=8, val=4, test=4))
     (folder / "NEW_B_SCANS").symlink_to("B_SCANS/test")
     tiny = read_yaml(REPOSITORY / "configs/pet_performer/size/demo.yaml") | read_yaml(Path(*TINY))
     presets = {

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from dist_ad.files import digest_path
-from tests.support import COMMAND, TINY, board, dist_ad, only, saved_steps, wait_until, weights
+from tests.support import COMMAND, TINY, board, dist_ad, in_a_process, only, saved_steps, wait_until, weights
 
 STEPS = 400
 LONG = [*TINY, "ranks_per_node=2", f"pet_vqgan.training.steps={STEPS}", "checkpoints.every_steps=20"]
@@ -46,7 +46,7 @@ def with_fault(fault, step):
 
 def test_a_run_survives_one_fault_after_another(start, tmp_path):
     calm, run = tmp_path / "calm", tmp_path / "run"
-    dist_ad("launch", *LONG, f"run_dir={calm}")
+    in_a_process("launch", *LONG, f"run_dir={calm}")
 
     # A warning to one rank stops both at one step, and that very step is saved.
     launcher, ranks = start(run)
@@ -66,19 +66,19 @@ def test_a_run_survives_one_fault_after_another(start, tmp_path):
     wait_until(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks))
 
     step = saved_steps(run)[-1] + 40
-    dist_ad("launch", *LONG, f"run_dir={run}", status=1, env=with_fault("kill", step))
+    in_a_process("launch", *LONG, f"run_dir={run}", status=1, env=with_fault("kill", step))
     assert saved_steps(run)[-1] == step - 20 and list(run.glob("checkpoints/*/.draft-*"))
 
     last_good = only(run.glob(f"checkpoints/pet_vqgan-*/step-{step - 20:09d}"))
     intact = digest_path(last_good)
-    done = dist_ad("launch", *LONG, f"run_dir={run}", status=1, env=with_fault("full", step))
+    done = in_a_process("launch", *LONG, f"run_dir={run}", status=1, env=with_fault("full", step))
     assert done.stderr.count("error:") == 1 and "the disk or quota is full" in done.stderr
     assert digest_path(last_good) == intact and not list(run.glob("checkpoints/*/.draft-*"))
 
     with (last_good / "state.safetensors").open("r+b") as file:
         file.seek(-50, os.SEEK_END)
         file.write(b"damage")
-    errors = dist_ad("launch", *LONG, f"run_dir={run}").stderr
+    errors = in_a_process("launch", *LONG, f"run_dir={run}").stderr
     assert f"{last_good} is damaged" in errors and f"resuming after step {step - 40}\n" in errors
 
     assert weights(run) == weights(calm)
@@ -90,7 +90,7 @@ def test_a_run_survives_one_fault_after_another(start, tmp_path):
 def test_a_live_run_refuses_a_second_launch_and_can_be_watched_and_cancelled(start, tmp_path):
     run = tmp_path / "run"
     launcher, _ = start(run, "pet_vqgan.training.steps=1000000", "ranks_per_node=1")
-    assert "in use by another launch" in dist_ad("launch", *LONG, f"run_dir={run}", status=1).stderr
+    assert "in use by another launch" in in_a_process("launch", *LONG, f"run_dir={run}", status=1).stderr
     shown = wait_until(lambda: re.search(r"pet_vqgan +running +\d+/1000000 +\d.*\n", dist_ad("status", run).stdout))
     assert re.search(r"shard +finished", shown.string) and re.search(r"report +queued", shown.string)
     assert "Cancelled" in dist_ad("cancel", run).stdout

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from dist_ad.files import read_json
-from dist_ad.pet.phantoms import phantom, write_study
-from tests.support import REPOSITORY, TINY, dist_ad, only, read_csv
+from dist_ad.pet.phantoms import phantom, write_scan
+from dist_ad.pipeline.registry import DETECTORS
+from tests.support import REPOSITORY, TINY, dist_ad, in_a_process, only, read_csv
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def test_a_run_folder_explains_itself(tiny_run):
     for name in ("config.yaml", "logs/rank0.log", "tensorboard", "checkpoints", "metrics.json", "report.html"):
         assert (tiny_run / name).exists()
     assert sorted(path.name for path in (tiny_run / "model").iterdir()) == ["model.json", "weights.safetensors"]
-    assert only(tiny_run.glob("code/*/dist_ad/pet/heal.py")).is_file()
+    assert only(tiny_run.glob("code/*/dist_ad/pet/modality.py")).is_file()
     assert "to do" not in dist_ad("launch", tiny_run / "config.yaml", "--dry-run").stdout
 
 
@@ -42,7 +43,7 @@ def test_a_changed_setting_redoes_only_what_it_reaches_and_the_old_work_is_kept(
 
 def test_a_pet_only_model_with_exact_attention_trains_on_normal_scans_from_a_store(tmp_path):
     for number in range(8):
-        write_study(tmp_path / "raw" / f"p{number}", phantom(number, 25, with_lesions=number < 2))
+        write_scan(tmp_path / "raw" / f"p{number}", phantom(number, 25, with_lesions=number < 2))
         (tmp_path / "raw" / f"p{number}" / "CTres.nii.gz").unlink()
     subprocess.run([sys.executable, REPOSITORY / "shards/pet.py", tmp_path / "raw", tmp_path / "store"], check=True)
     run, source = tmp_path / "run", f"data.source={tmp_path / 'store'}"
@@ -78,18 +79,21 @@ def imported_by(code, names):
     return done.stdout.rpartition("loaded:")[2].split()
 
 
-def test_planning_imports_no_torch():
-    code = "from dist_ad.launch.launch import launch; launch('pet_performer', ['data.source=phantoms'], dry_run=True)"
-    assert imported_by(code, ["torch", "yaml"]) == ["yaml"]
+@pytest.mark.parametrize("job", DETECTORS)
+def test_planning_imports_no_torch_and_no_numpy(job):
+    launch = f"launch('{job}', ['data.source=phantoms'], dry_run=True)"
+    code = f"from dist_ad.launch.launch import launch; {launch}"
+    assert imported_by(code, ["torch", "numpy", "yaml"]) == ["yaml"]
 
 
 def test_work_from_a_store_needs_no_dicom_mpi_or_deepspeed():
     # Blocked, not looked for: nibabel imports pydicom wherever it is installed.
-    code = "sys.modules['pydicom'] = None; import dist_ad.pet.stages.training, dist_ad.pet.stages.finding"
+    modules = "dist_ad.pet.space.preparing, dist_ad.pipeline.calibrate, dist_ad.pet.results"
+    code = f"sys.modules['pydicom'] = None; import {modules}"
     assert imported_by(code, ["torch", "SimpleITK", "mpi4py", "deepspeed"]) == ["torch"]
 
 
 def test_ranks_run_the_frozen_code_and_not_the_checkout(run):
     with only(run.glob("code/*/dist_ad/launch/plan.py")).open("a") as frozen:
         frozen.write("print('from the frozen copy')\n")
-    assert "from the frozen copy" in dist_ad("launch", *TINY, f"run_dir={run}", cwd=REPOSITORY).stdout
+    assert "from the frozen copy" in in_a_process("launch", *TINY, f"run_dir={run}", cwd=REPOSITORY).stdout

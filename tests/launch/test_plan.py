@@ -12,7 +12,7 @@ from dist_ad.files import read_json
 from dist_ad.launch import queue
 from dist_ad.launch.launch import launch
 from dist_ad.launch.records import Records
-from dist_ad.pet.phantoms import phantom, write_study
+from dist_ad.pet.phantoms import phantom, write_scan
 from tests.support import TINY, dist_ad
 
 NASTY = "a b 'c' \"d\" $(touch pwned) `touch pwned` #e;"
@@ -108,7 +108,7 @@ def test_data_and_weights_are_checked_before_anything_is_queued(tiny_run, tmp_pa
     (tmp_path / "sbatch").write_text(f'#!/bin/sh\n[ "$1" = --version ] || touch {tmp_path}/queued\n')
     (tmp_path / "sbatch").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    write_study(tmp_path / "raw/only", phantom(0, 25, with_lesions=False))
+    write_scan(tmp_path / "raw/only", phantom(0, 25, with_lesions=False))
     mistakes = {
         "too few": [f"data.source={tmp_path / 'raw'}"],
         "lpips.weights": [

@@ -1,7 +1,9 @@
 import pytest
 
-from dist_ad.config.load import load_job
+from dist_ad.config.networks import Backbone
+from dist_ad.config.training import Lpips
 from dist_ad.errors import UserError
+from dist_ad.launch.jobs import load_job
 from dist_ad.launch.project import init
 from dist_ad.train import pretrained
 
@@ -37,7 +39,7 @@ def test_fetched_weights_serve_a_machine_with_no_network(tmp_path, monkeypatch):
         list(pretrained.fetch([], tmp_path / "weights"))
     monkeypatch.setattr(pretrained, "_timm", offline)
     monkeypatch.setenv("DIST_AD_WEIGHTS", str(tmp_path / "weights"))
-    assert pretrained.lpips_weights("vgg", None).read_text() == "vgg16.tv_in1k"
-    assert pretrained.backbone_weights("resnet18.tv_in1k", None).read_text() == "resnet18.tv_in1k"
+    assert pretrained.lpips_weights(Lpips(network="vgg")).read_text() == "vgg16.tv_in1k"
+    assert pretrained.backbone_weights(Backbone()).read_text() == "resnet18.tv_in1k"
     with pytest.raises(UserError, match="dist-ad fetch alexnet --to"):
-        pretrained.lpips_weights("alex", None)
+        pretrained.lpips_weights(Lpips())

@@ -4,15 +4,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy import ndimage, signal
+from skimage.filters import threshold_otsu
 
 from dist_ad.errors import UserError
 from dist_ad.evaluation.metrics import dice
-from dist_ad.oct.perturb import perturb
+from dist_ad.oct.anatomy.retina import ABOVE, DEPTH_ROWS, THICKNESS, best_path, find_retina
+from dist_ad.oct.anatomy.roi import gabor_roi, resize, white_border, without_border
 from dist_ad.oct.phantoms import phantom
-from dist_ad.oct.retina import ABOVE, best_path, find_retina
-from dist_ad.oct.roi import gabor_roi, resize, white_border, without_border
-from dist_ad.oct.scanners import degrade, reframe
-from dist_ad.oct.store import find_cases
+from dist_ad.oct.synthesis.perturb import perturb
+from dist_ad.oct.synthesis.scanners import degrade, reframe
+from dist_ad.pipeline.shard import find_cases
 from tests.support import shared
 
 
@@ -66,12 +68,27 @@ def test_a_cropped_or_a_deep_scan_is_brought_to_the_usual_thickness(rows):
     assert 0.75 < thicknesses[1] / thicknesses[0] < 1.3
 
 
-def test_real_retinas_come_out_flat_with_the_outer_bands_brightest():
+def first_tissue_rows(pixels):
+    """Where each column first passes Otsu's threshold, on two scales of grey.
+
+    A dim inner retina misleads the first, and a hazy vitreous the second.
+    """
+    smooth = ndimage.gaussian_filter(without_border(pixels)[0], (1.5 * len(pixels) / DEPTH_ROWS, 4))
+    return np.array([(grey > threshold_otsu(grey)).argmax(0) for grey in (smooth, np.sqrt(smooth))])
+
+
+def test_real_retinas_reach_from_the_first_tissue_to_the_brightest_band_which_comes_out_flat():
     normal = [e for name in ("oct-formats/kermany/NORMAL", "oct-dme/val/NORMAL") for e in find_cases(shared(name))]
     for entry in normal:
-        retina = find_retina(entry.read().pixels)
-        assert -9 <= np.median(retina.image, 1).argmax() - ABOVE <= 5, entry.name
-        assert 36 < np.median(retina.inside.sum(0)) < 70, entry.name
+        retina = find_retina(pixels := entry.read().pixels)
+        # Any of the outer bands may be the brightest. At half its height they are one band, the epithelium included.
+        profile = np.median(retina.image, 1)
+        _, _, [top], [bottom] = signal.peak_widths(profile, [profile.argmax()])
+        assert top < ABOVE < bottom and bottom - top < THICKNESS / 2, entry.name
+        # Three of the frame's rows are two standard deviations of the smoothing.
+        surface = (retina.to_scan(retina.inside.astype(np.float32), pixels.shape) > 0.5).argmax(0)
+        assert np.median(abs(surface - first_tissue_rows(pixels)), 1).min() <= 3 * retina.scale, entry.name
+        assert retina.scale == len(pixels) / DEPTH_ROWS, f"{entry.name} is healthy, and was rescaled"
 
 
 @pytest.mark.parametrize("grey", [0, 90, 255])

@@ -9,9 +9,10 @@ from PIL import Image
 from pydicom.dataset import Dataset, FileMetaDataset
 
 from dist_ad.errors import UserError
-from dist_ad.imaging.oct_files import read_masks, read_scans
+from dist_ad.oct.modality import OCT
 from dist_ad.oct.phantoms import phantom
-from dist_ad.oct.store import find_cases
+from dist_ad.oct.sources.files import read_masks, read_scans
+from dist_ad.pipeline.shard import find_cases
 from tests.support import shard_oct, shared
 
 PIXELS, MASK = phantom(1, True)
@@ -69,7 +70,7 @@ def test_a_mask_is_not_taken_for_a_scan_nor_a_coloured_background_for_a_lesion(t
     with pytest.raises(UserError, match="marks nearly everything"):
         read_masks(tmp_path / "a.png")
     with pytest.raises(UserError, match="2 grey levels"):
-        find_cases(tmp_path)[0].read()
+        find_cases(OCT, tmp_path)[0].read()
 
 
 @pytest.mark.parametrize("kind", ["tif", "mhd", "dcm", "inverted"])
@@ -82,7 +83,7 @@ def test_volumes(tmp_path, kind):
     else:
         write_dicom(path, VOLUME, inverted=kind == "inverted")
         write_dicom(tmp_path / "fundus.dcm", PIXELS, modality="OP")
-    entries = find_cases(tmp_path)
+    entries = find_cases(OCT, tmp_path)
     assert [(entry.name, entry.volume) for entry in entries] == [(f"eye-00{n}", "eye") for n in range(5)]
     np.testing.assert_array_equal([entry.read().pixels for entry in entries], VOLUME)
     assert entries[0].read().spacing_mm == (None if kind == "tif" else pytest.approx((0.004, 0.012, 0.05)))
@@ -92,7 +93,7 @@ def test_a_dicom_series_of_single_frames_is_one_volume_in_order_and_leaks_no_nam
     (tmp_path / "in").mkdir()
     for name, number in zip("abc", (3, 1, 2), strict=True):
         write_dicom(tmp_path / "in" / name, PIXELS, SeriesInstanceUID="1.2", InstanceNumber=number, PatientID="id-77")
-    entries = find_cases(tmp_path / "in")
+    entries = find_cases(OCT, tmp_path / "in")
     assert [entry.position for entry in entries] == [3, 1, 2]
     assert len({(entry.volume, entry.patient) for entry in entries}) == 1 and entries[0].volume
     assert shard_oct(tmp_path / "in", tmp_path / "store") == {}
@@ -116,14 +117,14 @@ def test_retouch(tmp_path):
         (folder := tmp_path / "Cirrus" / name).mkdir(parents=True)
         write_meta_image(folder / "oct.mhd", VOLUME)
         write_meta_image(folder / "reference.mhd", np.stack([MASK * 2 * (n == 1) for n in range(5)]).astype(np.uint8))
-    entries = find_cases(tmp_path)
+    entries = find_cases(OCT, tmp_path)
     assert len(entries) == 10 and len({entry.patient for entry in entries}) == 2
     assert [entry.read().label for entry in entries[:3]] == ["unknown", "lesions", "unknown"]
     np.testing.assert_array_equal(entries[1].read().mask, MASK)
 
 
 def test_heidelberg_files_agree_with_each_other():
-    entries = find_cases(shared("oct-formats/eyepy"))
+    entries = find_cases(OCT, shared("oct-formats/eyepy"))
     vol, xml = ([entry.read() for entry in entries if kind in entry.name] for kind in ("heyex_vol", "heyex_xml"))
     assert len(vol) == len(xml) == 10 == len(entries) / 2
     assert vol[0].spacing_mm == pytest.approx(xml[0].spacing_mm) == (0.003872, 0.011819, 0.0314444444)
@@ -139,7 +140,7 @@ def test_a_truncated_file_is_named_and_the_others_finish(tmp_path, name):
     (source / name).write_bytes((content := (source / name).read_bytes())[: len(content) // 2])
     failures = shard_oct((source), tmp_path / "store")
     assert list(failures) == ["a"] and name in failures["a"]
-    assert [entry.name for entry in find_cases(tmp_path / "store")] == ["good"]
+    assert [entry.name for entry in find_cases(OCT, tmp_path / "store")] == ["good"]
 
 
 def test_an_absurd_size_is_refused_from_the_header(tmp_path):
@@ -147,4 +148,4 @@ def test_an_absurd_size_is_refused_from_the_header(tmp_path):
         "NDims = 3\nDimSize = 8000 8000 9000\nElementType = MET_UCHAR\nElementDataFile = a.raw\n"
     )
     with pytest.raises(UserError, match="claims 8000 x 8000 x 9000"):
-        find_cases(tmp_path)[0].read()
+        find_cases(OCT, tmp_path)[0].read()

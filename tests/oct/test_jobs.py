@@ -9,21 +9,22 @@ import tifffile
 from PIL import Image
 from sklearn import metrics as sk
 
+from dist_ad.config.networks import Backbone
 from dist_ad.errors import UserError
 from dist_ad.files import read_json
-from dist_ad.oct.detect import detect
+from dist_ad.oct.modality import OCT
 from dist_ad.oct.phantoms import phantom
-from dist_ad.oct.recalibrate import recalibrate
-from dist_ad.oct.store import find_cases
+from dist_ad.pipeline.calibrate import recalibrate
+from dist_ad.pipeline.shard import find_cases
 from dist_ad.train.pretrained import backbone_weights
 from tests.oct.test_formats import write_meta_image
-from tests.support import board, dist_ad, only, read_csv, shared, torchrun, weights
+from tests.support import board, detect, dist_ad, only, read_csv, shared, torchrun, weights
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     try:
-        backbone_weights("resnet18.tv_in1k", None)
+        backbone_weights(Backbone())
     except UserError as error:
         pytest.skip(str(error))
     run = tmp_path_factory.mktemp("features") / "run"
@@ -44,7 +45,7 @@ def test_the_demo_needs_no_download(tmp_path, monkeypatch):
 def test_the_feature_detector_finds_lesions_and_its_figures_are_scikit_learns(run):
     metrics, rows = read_json(run / "metrics.json"), read_csv(run / "detections/scores.csv")
     assert metrics["auroc"] > 0.9 and metrics["pixel_ap"] > 0.4
-    scans = {entry.name: entry.read() for entry in find_cases(only(run.glob("stages/phantoms-*/scans")))}
+    scans = {entry.name: entry.read() for entry in find_cases(OCT, only(run.glob("stages/phantoms-*/scans")))}
     labels, flags = [scans[row["case"]].label == "lesions" for row in rows], [row["flagged"] == "1" for row in rows]
     truths = np.array(
         [
@@ -94,7 +95,7 @@ def test_normal_scans_of_a_new_site_give_the_chosen_specificities(run, tmp_path)
     options = "calibration.specificity=0.75", "calibration.pixel_specificity=0.99"
     dist_ad("calibrate", run / "model", source, tmp_path / "model", *options)
     assert weights(tmp_path) == weights(run)
-    results = detect(tmp_path / "model", find_cases(source), tmp_path / "out").all()
+    results = detect(tmp_path / "model", find_cases(OCT, source), tmp_path / "out").all()
     assert sum(not result["flagged"] for result in results) == 15
     assert 0.0095 < sum(result["area_pixels"] for result in results) / (19 * 256 * 384) <= 0.01
     with pytest.raises(UserError, match="already holds a model"):
@@ -103,7 +104,7 @@ def test_normal_scans_of_a_new_site_give_the_chosen_specificities(run, tmp_path)
 
 def test_an_external_set_is_scored_on_its_own_grids_evaluated_and_reported(run, tmp_path):
     source = shared("oct-formats/kermany")
-    detect(run / "model", find_cases(source), tmp_path)
+    detect(run / "model", find_cases(OCT, source), tmp_path)
     for row in read_csv(tmp_path / "scores.csv"):
         assert Image.open(row["source"]).size == Image.open(tmp_path / row["case"] / "anomaly.tif").size
     assert "95% over patients" in dist_ad("evaluate", tmp_path, source).stdout
@@ -120,7 +121,7 @@ def test_ranks_give_the_same_scores_and_a_rerun_does_nothing(tiny_oct_run, tmp_p
     )
     assert ours == pytest.approx(alone, rel=1e-5) and len(ours) == 20
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
-    detect(command[1], find_cases(source), tmp_path)
+    detect(command[1], find_cases(OCT, source), tmp_path)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")} == written
 
 

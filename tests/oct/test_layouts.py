@@ -5,12 +5,13 @@ import pytest
 import webdataset
 from PIL import Image
 
-from dist_ad.config.common import Data
 from dist_ad.errors import UserError
 from dist_ad.oct import store
-from dist_ad.oct.cohort import divide
-from dist_ad.oct.layout import places
-from dist_ad.oct.store import BScanStore, find_cases
+from dist_ad.oct.cohort import OctCohort
+from dist_ad.oct.modality import OCT
+from dist_ad.oct.settings import OctData
+from dist_ad.oct.sources.layout import places
+from dist_ad.pipeline.shard import find_cases
 from tests.support import dist_ad, shard_oct, shared
 
 
@@ -64,13 +65,13 @@ def test_what_names_say(expected):
 
 
 def test_real_kermany_names():
-    entries = find_cases(shared("oct-formats/kermany"))
+    entries = find_cases(OCT, shared("oct-formats/kermany"))
     assert (len(entries), len({entry.patient for entry in entries})) == (15, 14)
     assert sum(entry.label == "normal" for entry in entries) == 5
 
 
 def test_srinivasan_folders_are_volumes_in_numeric_order(tmp_path):
-    entries = find_cases(fill(tmp_path, *(f"DME2/TIFFs/8bitTIFFs/{n}.tif" for n in (1, 2, 10))))
+    entries = find_cases(OCT, fill(tmp_path, *(f"DME2/TIFFs/8bitTIFFs/{n}.tif" for n in (1, 2, 10))))
     assert sorted((entry.volume, entry.position) for entry in entries) == [("DME2", n) for n in (1, 2, 10)]
 
 
@@ -89,12 +90,12 @@ def test_srinivasan_folders_are_volumes_in_numeric_order(tmp_path):
     ],
 )
 def test_masks_find_their_scans(tmp_path, names):
-    [entry] = find_cases(fill(tmp_path, *names))
+    [entry] = find_cases(OCT, fill(tmp_path, *names))
     assert entry.source == str(tmp_path / names[0]) and entry.read().label == "lesions"
 
 
 def test_a_mask_of_another_size_is_refused(tmp_path):
-    [entry] = find_cases(fill(fill(tmp_path, "a.png"), "a_mask.png", shape=(20, 20)))
+    [entry] = find_cases(OCT, fill(fill(tmp_path, "a.png"), "a_mask.png", shape=(20, 20)))
     with pytest.raises(UserError, match="is 1 x 20 x 20 pixels, and its scan is 1 x 32 x 24"):
         entry.read()
 
@@ -106,8 +107,8 @@ def test_training_has_normal_scans_alone_and_no_held_out_patient_or_image(tmp_pa
     )
     (source / "train/NORMAL/NORMAL-5-1.png").write_bytes((source / "val/NORMAL/NORMAL-4-1.png").read_bytes())
     shard_oct((source), tmp_path / "store")
-    scans = BScanStore(tmp_path / "store")
-    splits = divide([scans.case(name) for name in scans.names()], Data(source="x"))
+    scans = OCT.store(tmp_path / "store")
+    splits = OctCohort(OctData(source="x")).divide([scans.case(name) for name in scans.names()])
     assert [case.name for case in splits["train"]] == ["train_NORMAL_NORMAL-1-1"]
 
 
@@ -115,16 +116,19 @@ def test_an_empty_mask_is_normal_only_if_all_of_the_patients_are(tmp_path):
     fill(tmp_path, "p1_a.png", "p1_a_mask.png", "p1_b.png", "p2_a.png")
     for name in ("p1_b_mask.png", "p2_a_mask.png"):
         Image.new("L", (32, 24)).save(tmp_path / name)
-    assert [entry.read().label for entry in find_cases(tmp_path)] == ["lesions", "unknown", "normal"]
+    assert [entry.read().label for entry in find_cases(OCT, tmp_path)] == ["lesions", "unknown", "normal"]
 
 
 def test_a_name_that_is_not_utf_8_and_a_manifest_of_paths_alone(tmp_path):
     fill(tmp_path / "in", "train/DME/a.png", "val/NORMAL/b.png")
     (tmp_path / "list.txt").write_text("path\nin/train/DME/a.png\nin/val/NORMAL/b.png\n")
-    assert [(e.split, e.label) for e in find_cases(tmp_path / "list.txt")] == [("train", "lesions"), ("val", "normal")]
+    assert [(e.split, e.label) for e in find_cases(OCT, tmp_path / "list.txt")] == [
+        ("train", "lesions"),
+        ("val", "normal"),
+    ]
     odd = (tmp_path / "in/train/DME/a.png").rename(tmp_path / "in/M\udcfcller.png")
     assert shard_oct(tmp_path / "in", tmp_path / "store") == {}
-    assert find_cases(tmp_path / "store")[0].source == str(odd)
+    assert find_cases(OCT, tmp_path / "store")[0].source == str(odd)
 
 
 def test_a_manifest_stands_in_for_names(tmp_path):
@@ -133,7 +137,7 @@ def test_a_manifest_stands_in_for_names(tmp_path):
         "Our scans\n\nFile;Patient ID;Split;Diagnosis;Mask;axial mm;lateral mm\n"
         "scans\\a.png;007;Train;Healthy;;0,004;0,01\n;;;;;;\nscans/b.png;7;TEST;;m.png;;\nscans/c.png;8;val;dme;;;\n"
     )
-    a, b, c = find_cases(tmp_path / "list.csv")
+    a, b, c = find_cases(OCT, tmp_path / "list.csv")
     assert a.patient == b.patient != c.patient and (a.split, b.split, c.label) == ("train", "test", "lesions")
     assert (a.read().label, a.read().spacing_mm, b.read().label) == ("normal", (0.004, 0.01, None), "lesions")
     with pytest.raises(UserError, match="row 7: there is no file"):
@@ -151,14 +155,14 @@ def test_the_store_is_the_same_at_any_worker_count_and_after_a_kill_and_only_gro
         assert shard_oct((source), tmp_path / f"{workers}", workers) == {}
     whole = content(tmp_path / "1")
     next((tmp_path / "3").glob("*.index.json")).unlink()
-    assert len(find_cases(tmp_path / "3")) < 8
+    assert len(find_cases(OCT, tmp_path / "3")) < 8
     shard_oct((source), tmp_path / "3")
     assert content(tmp_path / "3") == whole
 
     fill(source, "0.png", "1.4.png", shape=(30, 30))
     shard_oct((source), tmp_path / "1")
     assert content(tmp_path / "1").items() > whole.items()
-    shapes = {entry.name: entry.read().pixels.shape for entry in find_cases(tmp_path / "1")}
+    shapes = {entry.name: entry.read().pixels.shape for entry in find_cases(OCT, tmp_path / "1")}
     assert len(shapes) == 9 and [name for name, shape in shapes.items() if shape == (30, 30)] == ["0", "1.4"]
 
 

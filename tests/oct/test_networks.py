@@ -7,15 +7,15 @@ from safetensors.torch import save_file
 from sklearn.neighbors import NearestNeighbors
 from torch.testing import assert_close
 
-from dist_ad.config.load import load_job
-from dist_ad.config.oct import Memory
+from dist_ad.bench.workloads import task_of
 from dist_ad.data.order import Draw
 from dist_ad.data.tar_shards import RECORD, write_shard
 from dist_ad.distributed.world import ALONE
-from dist_ad.models.vqgan2d import Upsample, Vqgan2d
-from dist_ad.oct.networks import Backbone, PatchMemory
-from dist_ad.oct.samples import Pairs
-from dist_ad.oct.vqgan_task import VqganTask
+from dist_ad.launch.jobs import load_job
+from dist_ad.oct.detectors.features.networks import FrozenResNet, PatchMemory
+from dist_ad.oct.detectors.features.settings import Memory
+from dist_ad.oct.detectors.vqgan.network import Upsample, Vqgan2d
+from dist_ad.oct.detectors.vqgan.task import Pairs
 from dist_ad.train.balance import GradientBalance
 from dist_ad.train.task import LOSS
 from tests.support import TINY_OCT
@@ -51,7 +51,7 @@ def test_the_balance_is_the_ratio_of_gradient_norms_at_the_last_layer():
 def task_and_batch(*overrides):
     rows = [triplet(seed) for seed in range(3)]
     batch = {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
-    return VqganTask(load_job(*TINY_OCT, overrides), 10), batch, [Draw(n, n) for n in range(3)]
+    return task_of(load_job(*TINY_OCT, overrides), "vqgan", 10), batch, [Draw(n, n) for n in range(3)]
 
 
 @pytest.mark.parametrize("method", ["default", "paper"])
@@ -98,7 +98,7 @@ def test_the_positive(tmp_path, positive, choices, alone):
         tmp_path / "a.tar", [(str(n), {"x": np.zeros(1), RECORD: {"patient": p}}) for n, p in enumerate("aabbc")]
     )
     assert {Pairs(tmp_path, positive).positive(Draw(0, seed)) for seed in range(40)} == choices
-    assert Pairs(tmp_path, positive).share_without_positive() == alone
+    assert Pairs(tmp_path, positive).fraction_without_positive() == alone
 
 
 @torch.no_grad()
@@ -110,7 +110,7 @@ def test_the_backbone_is_timms(tmp_path):
     save_file(theirs.state_dict(), tmp_path / "w.safetensors")
     frames = torch.rand(2, 1, 32, 48)
     expected = theirs.eval()(((frames - 0.45) / 0.225).expand(-1, 3, -1, -1))
-    assert_close(Backbone("resnet18.tv_in1k", tmp_path / "w.safetensors")(frames), expected, atol=1e-4, rtol=1e-4)
+    assert_close(FrozenResNet("resnet18.tv_in1k", tmp_path / "w.safetensors")(frames), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_memory_gives_the_distance_to_the_nearest_patch_of_that_depth():

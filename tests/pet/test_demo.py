@@ -9,17 +9,17 @@ from scipy import ndimage
 from sklearn.metrics import average_precision_score
 
 from dist_ad import cli
+from dist_ad.api import load_model
 from dist_ad.data.tar_shards import TarShards
-from dist_ad.data.volume_store import VolumeStore
 from dist_ad.errors import UserError
 from dist_ad.evaluation.metrics import dice
 from dist_ad.files import read_json
 from dist_ad.imaging.volume import Volume
-from dist_ad.pet.detect import detect
-from dist_ad.pet.phantoms import phantom, write_study
+from dist_ad.pet.modality import PET
+from dist_ad.pet.phantoms import phantom, write_scan
 from dist_ad.pet.scan import Scan
-from dist_ad.pet.store import ScanStore, find_cases
-from tests.support import board, dist_ad, only, read_csv
+from dist_ad.pipeline.shard import find_cases
+from tests.support import board, detect, dist_ad, only, read_csv
 
 
 def voxels(path):
@@ -47,14 +47,16 @@ def test_the_demo_beats_a_suv_threshold_threefold(demo_run):
 
 def test_tensorboard_and_the_report_show_the_run(demo_run):
     run, _ = demo_run
-    common = {"loss/total", "speed/samples_per_second", "speed/share_waiting_for_data", "memory/gib"}
+    common = {"loss/total", "speed/samples_per_second", "speed/fraction_waiting_for_data", "memory/gib"}
     losses = {f"loss/{name}" for name in ("pixel", "spectral", "commitment", "adversarial", "discriminator")}
     for modality in ("pet", "ct"):
         events = board(only(run.glob(f"tensorboard/{modality}_vqgan-*")))
-        assert common | losses | {"codebook/used_share"} <= set(events.Tags()["scalars"])
+        assert common | losses | {"codebook/used_fraction"} <= set(events.Tags()["scalars"])
         assert events.Images("validation/picture/reconstruction")
         assert events.Scalars("validation/loss/pixel")[-1].value < 0.015, "the encoder has collapsed"
-    assert common | {"tokens/marked_share"} <= set(board(only(run.glob("tensorboard/performer-*"))).Tags()["scalars"])
+    assert common | {"tokens/marked_fraction"} <= set(
+        board(only(run.glob("tensorboard/performer-*"))).Tags()["scalars"]
+    )
     page = (run / "report.html").read_text()
     assert page.count("<article") == 8 < page.count("data:image/jpeg") and "data:image/png" in page
     assert "upper bound" in page and "synthetic phantoms" in page
@@ -71,9 +73,12 @@ def test_calibration_without_masks_finds_a_useful_threshold(demo_run, tmp_path, 
         assert metrics["dice"] > 0.7 * read_json(demo_run[0] / "metrics.json")["dice"]
     else:
         # It aims at sorting scans and not at Dice: of two normal scans, it takes the higher score.
-        scans = ScanStore(only(run.glob("stages/store-*")))
-        sampled = VolumeStore(only(run.glob("stages/sample-*/maps")), "anomaly maps")
-        normal = [sampled.read(name, "score").max() for name in sampled.cases() if scans.case(name).label == "normal"]
+        scans = PET.store(only(run.glob("stages/store-*")))
+        validation, model = (
+            [scans.case(name) for name in scans.names() if name.startswith("val")],
+            load_model(run / "model"),
+        )
+        normal = [model.score(case.read()).score for case in validation if case.label == "normal"]
         assert len(normal) == 2 and metrics["threshold"] == max(normal)
         assert metrics["flagged_share_with_lesions"] > 0.8
 
@@ -90,8 +95,8 @@ def test_detect_answers_on_the_inputs_own_grid(demo_run, tmp_path):
         for x in (scan.suv.voxels + np.float32(30) * lesion, scan.ct, lesion.astype(np.uint8))
     )
     raw, out = tmp_path / "raw <i>é", tmp_path / "out"
-    write_study(raw / "good", Scan(Volume(np.asarray(suv.dataobj), suv.affine), ct.get_fdata(), truth.get_fdata()))
-    write_study(raw / "no_ct", Scan(scan.suv))
+    write_scan(raw / "good", Scan(Volume(np.asarray(suv.dataobj), suv.affine), ct.get_fdata(), truth.get_fdata()))
+    write_scan(raw / "no_ct", Scan(scan.suv))
 
     done = dist_ad("detect", demo_run[0] / "model", raw, out, status=1)
     assert "no_ct: This model attends to CT" in done.stderr
@@ -115,31 +120,31 @@ def test_detect_answers_on_the_inputs_own_grid(demo_run, tmp_path):
 
 def test_a_store_and_its_raw_files_give_the_same_map_and_a_rerun_does_nothing(tiny_run, tmp_path):
     raw = only(tiny_run.glob("stages/phantoms-*/scans/test"))
-    detect(tiny_run / "model", find_cases(raw), tmp_path, ["runtime.precision=fp32"])
+    detect(tiny_run / "model", find_cases(PET, raw), tmp_path, ["runtime.precision=fp32"])
     path = tmp_path / "phantom-test001/anomaly.nii.gz"
     np.testing.assert_array_equal(voxels(path), voxels(tiny_run / "detections/test_phantom-test001/anomaly.nii.gz"))
     written = path.stat().st_mtime_ns
     shutil.rmtree(tmp_path / "phantom-test000")
-    detect(tiny_run / "model", find_cases(raw), tmp_path, ["runtime.precision=fp32"])
+    detect(tiny_run / "model", find_cases(PET, raw), tmp_path, ["runtime.precision=fp32"])
     assert path.stat().st_mtime_ns == written and len(read_csv(tmp_path / "scores.csv")) == 3
     with pytest.raises(UserError, match="another model or other settings"):
-        detect(tiny_run / "model", find_cases(raw), tmp_path, ["sampling.sequences=2"])
+        detect(tiny_run / "model", find_cases(PET, raw), tmp_path, ["sampling.sequences=2"])
 
 
 def test_a_case_that_now_fails_leaves_the_table_of_scores(tiny_run, tmp_path):
-    write_study(tmp_path / "raw/case", phantom(0, 25, with_lesions=False))
-    detect(tiny_run / "model", find_cases(tmp_path / "raw"), tmp_path / "out")
+    write_scan(tmp_path / "raw/case", phantom(0, 25, with_lesions=False))
+    detect(tiny_run / "model", find_cases(PET, tmp_path / "raw"), tmp_path / "out")
     (tmp_path / "raw/case/SUV.nii.gz").write_bytes(b"cut")
     with pytest.raises(UserError, match="whole NIfTI"):
-        detect(tiny_run / "model", find_cases(tmp_path / "raw"), tmp_path / "out")
+        detect(tiny_run / "model", find_cases(PET, tmp_path / "raw"), tmp_path / "out")
     assert read_csv(tmp_path / "out/scores.csv") == []
 
 
 def test_body_outside_the_field_of_view_is_reported(tiny_run, tmp_path, caplog):
     scan = phantom(0, 25, with_lesions=False)
     suv, ct = (np.concatenate([x, x], axis=2) for x in (scan.suv.voxels, scan.ct))
-    write_study(tmp_path / "raw/long", Scan(Volume(suv, scan.suv.affine), ct))
-    [result] = detect(tiny_run / "model", find_cases(tmp_path / "raw"), tmp_path / "out").all()
+    write_scan(tmp_path / "raw/long", Scan(Volume(suv, scan.suv.affine), ct))
+    [result] = detect(tiny_run / "model", find_cases(PET, tmp_path / "raw"), tmp_path / "out").all()
     assert 0.4 < result["assessed_share"] < 0.6 and "not assessed" in caplog.text
     assert voxels(tmp_path / "out/long/assessed.nii.gz").any((0, 1)).sum() == 32
 
@@ -161,18 +166,18 @@ def test_the_demos_suspects_are_in_the_scans_with_lesions_and_follow_their_warps
 
 
 def test_a_renamed_scan_is_counted_once_and_old_figures_are_not_shown_for_new_results(tiny_run, tmp_path, capsys):
-    write_study(tmp_path / "raw/tumour/a", phantom(0, 25, with_lesions=True))
+    write_scan(tmp_path / "raw/tumour/a", phantom(0, 25, with_lesions=True))
     model, out = tiny_run / "model", tmp_path / "out"
     for folder in ("raw", "raw/tumour"):
         with pytest.raises(UserError, match="holds scans"):
-            detect(model, find_cases(tmp_path / "raw"), tmp_path / folder)
-        results = detect(model, find_cases(tmp_path / folder), out)
+            detect(model, find_cases(PET, tmp_path / "raw"), tmp_path / folder)
+        results = detect(model, find_cases(PET, tmp_path / folder), out)
     assert [row["case"] for row in results.all()] == ["a"] and (out / ".outdated/tumour_a/mask.nii.gz").is_file()
-    write_study(tmp_path / "raw/tumour/b", phantom(1, 25, with_lesions=True))
-    assert len({study.patient for study in find_cases(tmp_path / "raw")}) == 2
+    write_scan(tmp_path / "raw/tumour/b", phantom(1, 25, with_lesions=True))
+    assert len({study.patient for study in find_cases(PET, tmp_path / "raw")}) == 2
     cli.evaluate(out, tmp_path / "raw")
     cli.report(out)
     assert "1 more have no result" in (out / "report.html").read_text()
-    detect(model, find_cases(tmp_path / "raw/tumour"), out)
+    detect(model, find_cases(PET, tmp_path / "raw/tumour"), out)
     cli.report(out)
     assert "AUPRC" not in (out / "report.html").read_text() and "Run it again" in capsys.readouterr().err

@@ -14,9 +14,9 @@ from dist_ad.imaging.resample import resample_mask
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.export import export
 from dist_ad.pet.lesions import numbered
+from dist_ad.pet.modality import PET
 from dist_ad.pet.phantoms import phantom
-from dist_ad.pet.results import Results
-from dist_ad.pet.store import find_cases
+from dist_ad.pipeline.shard import find_cases
 from tests import dicom
 from tests.support import dist_ad, only, read_csv
 
@@ -59,7 +59,7 @@ def test_segments_lie_on_their_source_slices_of_an_oblique_series(tmp_path, kind
 
 @pytest.mark.parametrize("name", ["cervix-pet-ct", "sarcoma-whole-body", "nsclc-excerpt"])
 def test_real_series_take_a_seg(real_dicom, tmp_path, name):
-    files = only(find_cases(real_dicom(name))).inputs.pet
+    files = only(find_cases(PET, real_dicom(name))).inputs.pet
     suv = read_series(files)[0]
     lesions = Volume((suv.voxels > 0.7 * suv.voxels.max()).astype(int), suv.affine)
     write_seg(tmp_path / "seg.dcm", lesions, files, "digest")
@@ -79,11 +79,11 @@ def test_only_the_export_carries_the_identity_and_it_is_never_taken_for_the_trut
     assert len(reads_back(raw / "p/seg/p.dcm", lesions).SegmentSequence) == len(table) > 1
     volumes = np.bincount(lesions.voxels.ravel())[1:] * mask.grid.voxel_ml
     assert [float(row["volume_ml"]) for row in table] == pytest.approx(volumes)
-    assert only(find_cases(raw)).inputs.mask is None
+    assert only(find_cases(PET, raw)).inputs.mask is None
 
-    assert export(Results(out), raw, raw / "p/seg") == 1
+    assert export(PET.results(out), raw, raw / "p/seg") == 1
     with pytest.raises(UserError, match="identity"):
-        export(Results(out), raw, out / "seg")
+        export(PET.results(out), raw, out / "seg")
     (tmp_path / "p.dcm").write_bytes(next((raw / "p/ct").iterdir()).read_bytes())
     with pytest.raises(UserError, match="in the way"):
-        export(Results(out), raw, tmp_path)
+        export(PET.results(out), raw, tmp_path)

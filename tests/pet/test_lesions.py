@@ -7,15 +7,16 @@ from scipy import stats
 from sklearn.metrics import f1_score
 from torch.testing import assert_close
 
-from dist_ad.config.pet import Calibration, Growing, Intensity, Score
 from dist_ad.errors import UserError
 from dist_ad.evaluation.calibration import LADDER
 from dist_ad.imaging.volume import Volume
-from dist_ad.models.runtime import Device
+from dist_ad.networks.runtime import Device
 from dist_ad.ops import kde
-from dist_ad.pet.calibrate import choose_rule
+from dist_ad.pet.cohort import choose_rule
+from dist_ad.pet.detectors.performer.scoring import score_samples
+from dist_ad.pet.detectors.performer.settings import Score
 from dist_ad.pet.lesions import MOST_DETECTIONS, as_peaks, dice_by_threshold, measure, segment
-from dist_ad.pet.scoring import score_samples
+from dist_ad.pet.settings import Growing, Intensity
 
 CPU = Device(torch.device("cpu"))
 
@@ -43,7 +44,9 @@ def test_growing_on_the_excess_stays_out_of_a_hot_neighbour():
     score[9:12, 0, 0] = [3, 9, 3]
 
     def grown(**settings):
-        return np.flatnonzero(segment(score, 5, Volume(suv, np.diag([5, 5, 5, 1.0])), healed, Growing(**settings)))
+        return np.flatnonzero(
+            segment(score, 5, Volume(suv, np.diag([5, 5, 5, 1.0])), healed, Growing(peak="voxel", **settings))
+        )
 
     assert grown(basis="none").tolist() == [10]
     assert grown(basis="excess").tolist() == [9, 10, 11]
@@ -100,8 +103,8 @@ def test_uptake_above_the_ceiling_counts_in_cold_tissue_but_not_in_a_bladder():
 
 
 def test_the_calibration_rule_follows_what_is_known():
-    assert choose_rule(Calibration(), ["unknown", "normal", "lesions"]) == "masks"
-    assert choose_rule(Calibration(), ["unknown", "normal"]) == "normal"
-    assert choose_rule(Calibration(), ["unknown"]) == "unlabelled"
+    assert choose_rule("auto", ["unknown", "normal", "lesions"]) == "masks"
+    assert choose_rule("auto", ["unknown", "normal"]) == "normal"
+    assert choose_rule("auto", ["unknown"]) == "unlabelled"
     with pytest.raises(UserError, match="known to be normal"):
-        choose_rule(Calibration(rule="normal"), ["lesions"])
+        choose_rule("normal", ["lesions"])

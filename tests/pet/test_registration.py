@@ -9,16 +9,17 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from dist_ad.config.pet import FieldOfView
 from dist_ad.imaging.resample import resample
 from dist_ad.imaging.volume import Grid, Volume, transform
 from dist_ad.ops.warp import warp
-from dist_ad.pet.discover import discover
 from dist_ad.pet.phantoms import phantom
-from dist_ad.pet.registration import register, sketch
 from dist_ad.pet.scan import BODY_SUV, Scan
-from dist_ad.pet.space import to_scan, view
-from dist_ad.pet.template import Template
+from dist_ad.pet.settings import FieldOfView
+from dist_ad.pet.sources.discover import discover
+from dist_ad.pet.space import view
+from dist_ad.pet.space.registration import register, sketch
+from dist_ad.pet.space.template import Template
+from dist_ad.pet.space.view import to_scan
 
 FIELD = FieldOfView(shape=(32, 24, 64))
 SCAN = phantom(99, 12, with_lesions=True)

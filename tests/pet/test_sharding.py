@@ -12,9 +12,11 @@ from dist_ad.data.ledger import Part
 from dist_ad.distributed import threads
 from dist_ad.errors import UserError
 from dist_ad.oct import store as oct_store
+from dist_ad.oct.modality import OCT
 from dist_ad.oct.phantoms import phantom as oct_phantom
-from dist_ad.pet.phantoms import phantom, write_study
-from dist_ad.pet.store import ScanStore, verify
+from dist_ad.pet.modality import PET
+from dist_ad.pet.phantoms import phantom, write_scan
+from dist_ad.pipeline.shard import verify
 from tests import dicom
 from tests.support import COMMAND, dist_ad, only, shard_oct, shard_pet, wait_until
 
@@ -31,7 +33,7 @@ def raw(tmp_path_factory):
         dicom.save(
             root / f"p{number}", dicom.slices(phantom(number, 40, False).suv, "PT", StudyInstanceUID=f"1.{number}")
         )
-    write_study(root / "<b>nifti", phantom(1, 40, True))
+    write_scan(root / "<b>nifti", phantom(1, 40, True))
     return root
 
 
@@ -81,7 +83,7 @@ def test_verify_names_what_is_damaged_or_missing_and_sharding_mends_it(raw, whol
     for name in listed:
         shutil.rmtree(store / name, ignore_errors=True)
     shard_pet(raw, store)
-    assert verify(store) == (13, {})
+    assert verify(PET, store) == (13, {})
 
 
 def test_verify_on_b_scans(tmp_path, monkeypatch):
@@ -91,12 +93,12 @@ def test_verify_on_b_scans(tmp_path, monkeypatch):
         Image.fromarray(oct_phantom(ord(name), False)[0]).save(raw / f"{name}.png")
     (raw / "e.png").write_bytes(b"no picture")
     shard_oct(raw, store := tmp_path / "store")
-    a, b, c = map(oct_store.BScanStore(store).tar_of, "abc")
+    a, b, c = map(OCT.store(store).tar_of, "abc")
     a.write_bytes(a.read_bytes()[:9000] + bytes(100) + a.read_bytes()[9100:])
     b.unlink(), c.unlink(), c.with_suffix(".index.json").unlink()
-    assert sorted(oct_store.verify(store)[1]) == ["a", "b", "c"]
+    assert sorted(verify(OCT, store)[1]) == ["a", "b", "c"]
     a.unlink()
-    assert list(shard_oct(raw, store)) == ["e"] and oct_store.verify(store) == (4, {})
+    assert list(shard_oct(raw, store)) == ["e"] and verify(OCT, store) == (4, {})
     assert "e.png is not a whole" in (store / "quality.html").read_text()
 
 
@@ -106,7 +108,7 @@ def test_viewers_and_the_quality_page(whole):
     array = group[only(image["datasets"])["path"]]
     assert tuple(axis["name"] for axis in image["axes"]) == array.metadata.dimension_names == ("x", "y", "z")
     assert image["datasets"][0]["coordinateTransformations"] == [{"type": "scale", "scale": [40, 40, 40]}]
-    np.testing.assert_array_equal(array[:], ScanStore(whole).scan("b_nifti").suv.voxels)
+    np.testing.assert_array_equal(array[:], PET.store(whole).scan("b_nifti").suv.voxels)
     page = (whole / "quality.html").read_text()
     assert page.count("data:image/jpeg") == 13 and f"to {array[:].max():.1f}" in page and "<b>nifti" not in page
 
@@ -116,7 +118,7 @@ def test_a_changed_manifest_changes_the_split_without_rewriting_voxels(raw, tmp_
     for split, label in (("train", "normal"), ("test", "")):
         (tmp_path / "list.csv").write_text(f"image,case,split,label\n{raw / 'p1'},one,{split},{label}")
         shard_pet(tmp_path / "list.csv", tmp_path / "store")
-        case = ScanStore(tmp_path / "store").case("one")
+        case = PET.store(tmp_path / "store").case("one")
         assert (case.split, case.label) == (split, label or "unknown")
         nodes.add((tmp_path / "store/one/suv").stat().st_ino)
     assert len(nodes) == 1

@@ -3,13 +3,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from dist_ad.config.pet import Augmentation, FieldOfView, Intensity
 from dist_ad.imaging.volume import Volume
-from dist_ad.pet.augment import augment, warp
-from dist_ad.pet.intensity import to_network, to_suv
 from dist_ad.pet.phantoms import phantom
 from dist_ad.pet.scan import Scan
+from dist_ad.pet.settings import Augmentation, FieldOfView, Intensity, TrainingImages
 from dist_ad.pet.space import view
+from dist_ad.pet.space.augment import augment, warp
+from dist_ad.pet.space.intensity import to_network, to_suv
 
 SCAN = phantom(1, 20, with_lesions=True)
 FIELD = FieldOfView(shape=(24, 16, 44), spacing_mm=(20, 20, 20), registration="none")
@@ -28,9 +28,9 @@ def test_suv_survives_the_networks_scale(scale):
 
 def test_one_seed_warps_both_modalities_alike_and_air_stays_air():
     volume = to_network("pet", torch.from_numpy(SCAN.suv.voxels), Intensity())
-    settings, spacing = Augmentation(probability=1), (20, 20, 20)
-    pet, ct, other = (augment(volume, m, s, settings, spacing) for m, s in (("pet", 1), ("ct", 1), ("pet", 2)))
-    assert torch.equal(pet, augment(volume, "pet", 1, settings, spacing))
+    images = TrainingImages(field_of_view=FIELD, intensity=Intensity(), augmentation=Augmentation(probability=1))
+    pet, ct, other = (augment(volume, m, s, images) for m, s in (("pet", 1), ("ct", 1), ("pet", 2)))
+    assert torch.equal(pet, augment(volume, "pet", 1, images))
     assert 0 < (pet - ct).abs().max() < 0.25 < (pet - other).abs().max()
     assert pet[0, 0].max() == 0
 

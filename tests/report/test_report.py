@@ -8,14 +8,14 @@ import pytest
 from PIL import Image
 
 from dist_ad.imaging.volume import Volume
-from dist_ad.pet import lesion_slices as slices
-from dist_ad.pet.detect import detect
+from dist_ad.pet.figures import lesion_slices as slices
 from dist_ad.pet.lesions import measure
-from dist_ad.pet.phantoms import phantom, write_study
-from dist_ad.pet.report import write_report
-from dist_ad.pet.store import find_cases
+from dist_ad.pet.modality import PET
+from dist_ad.pet.phantoms import phantom, write_scan
+from dist_ad.pipeline.report import write_report
+from dist_ad.pipeline.shard import find_cases
 from dist_ad.report import page
-from tests.support import read_csv
+from tests.support import detect, read_csv
 
 HOSTILE = '<img src=x onerror="document.title=1">'
 
@@ -47,7 +47,7 @@ def test_thousands_of_cases_are_all_ranked_and_the_pictures_are_bounded(tmp_path
     page.write_page(tmp_path / "report.html", "", {}, {}, "", cases)
     text = (tmp_path / "report.html").read_text()
     assert "<td>5000</td><td>case4999</td>" in text and len(text) < 600_000
-    assert re.findall(r'href="#(case-\d+)', text) == re.findall(r'id="(case-\d+)', text) != []
+    assert re.findall(r'href="(case-\d+)', text) == re.findall(r'id="(case-\d+)', text) != []
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +55,11 @@ def awkward(tiny_run, tmp_path_factory):
     """Results of cases whose names and paths try to be code, or to leave the folder."""
     root = tmp_path_factory.mktemp("é ü") / HOSTILE
     names = ["=1+1", "<script>alert(1)</script>", "../../escaped", "/absolute", "Zoë Ö"]
-    write_study(root / "study", phantom(3, 25, with_lesions=True))
+    write_scan(root / "study", phantom(3, 25, with_lesions=True))
     rows = [f'"{name}",study/SUV.nii.gz,study/CTres.nii.gz' for name in names]
     (root / "list.csv").write_text("\n".join(["case,image,ct", *rows]), encoding="utf-8")
-    results = detect(tiny_run / "model", find_cases(root / "list.csv"), root / "a/b/out", ["threshold=1"])
-    write_report(results.root / "report.html", results, {})
+    results = detect(tiny_run / "model", find_cases(PET, root / "list.csv"), root / "a/b/out", ["threshold=1"])
+    write_report(results.root / "report.html", PET, results, {})
     return results.root
 
 

@@ -86,10 +86,7 @@ def test_the_whole_job_runs_on_two_nodes(run, tiny_run, engine):
     wait_until(lambda: not Records(run).live_jobs(), 600)
     assert {row.state for row in status(run)} == {"finished"}
     assert f"2 rank(s), {engine}" in job_log(run, "performer")
-    ours, theirs = load(weights(run)), load(weights(tiny_run))
-    # The spread is a difference of two SUVs in half precision, each of which may round the other way.
-    assert_close(ours.pop("atlas.spread"), theirs.pop("atlas.spread"), atol=2e-2, rtol=0)
-    assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
+    assert_close(load(weights(run)), load(weights(tiny_run)), atol=1e-4, rtol=1e-3)
     assert len(read_csv(run / "detections/scores.csv")) == 3 and not list(run.parent.rglob("pwned"))
     assert "Report:" in dist_ad("launch", *arguments).stdout and not Records(run).launch()["jobs"]
 

@@ -9,14 +9,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from dist_ad.config.load import load_job
+from dist_ad.bench.workloads import task_of
 from dist_ad.distributed.world import joined
+from dist_ad.launch.jobs import load_job
+from dist_ad.oct.anatomy.views import square_view
 from dist_ad.oct.phantoms import phantom
 from dist_ad.oct.scan import BScan
-from dist_ad.oct.views import square_view
-from dist_ad.oct.vqgan_task import VqganTask as OctTask
-from dist_ad.pet.performer_task import PerformerTask
-from dist_ad.pet.vqgan_task import VqganTask
 from dist_ad.stage import StageContext
 from dist_ad.train.loop import train
 from tests.support import TINY, TINY_OCT
@@ -45,18 +43,18 @@ def run(folder, network, engine, world, resume_from=None, *overrides):
     )
     torch.manual_seed(0)
     if network == "performer":
-        task, training = PerformerTask(job), job.performer.training
+        task, training = task_of(job, "performer"), job.performer.training
         samples = [{name: torch.randint(16, (96,)) for name in ("pet", "ct")} for _ in range(7)]
     elif network == "vqgan":
-        task, training, samples = OctTask(job, 5), job.vqgan.training, [triplet(seed) for seed in range(7)]
+        task, training, samples = task_of(job, "vqgan", 5), job.vqgan.training, [triplet(seed) for seed in range(7)]
     else:
-        task, training = VqganTask(job, "pet"), job.pet_vqgan.training
+        task, training = task_of(job, "pet_vqgan"), job.pet_vqgan.training
         samples = [{"pet": torch.rand(16, 12, 32)} for _ in range(7)]
     if resume_from and world.is_main:
         shutil.copytree(resume_from / "checkpoints/step-000000002", folder / "checkpoints/step-000000002")
     world.barrier()
     context = StageContext(network, job, {}, folder, folder / "checkpoints", folder / "tensorboard", folder)
-    train(context, task, training, Listed(samples), Listed(samples[:1]))
+    train(context, task, training, Listed(samples), Listed(samples[:1]), seed=0)
     world.barrier()
     save_file(dict(task.named_buffers()), folder / f"buffers-{world.rank}.safetensors")
 

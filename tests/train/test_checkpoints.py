@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dist_ad.config.common import Checkpoints
+from dist_ad.config.execution import Checkpoints
 from dist_ad.distributed.world import ALONE
 from dist_ad.errors import UserError
 from dist_ad.train.checkpoints import CheckpointWriter, intact_checkpoints, newest_checkpoint

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from dist_ad.config.training import Lpips
 from dist_ad.errors import UserError
 from dist_ad.train.losses import spectral_loss
 from dist_ad.train.perceptual import Perceptual
@@ -38,4 +39,4 @@ def test_wrong_or_missing_weights_are_refused_and_not_replaced(tmp_path):
     with pytest.raises(UserError, match="does not hold the weights of 'alex'"):
         Perceptual("alex", tmp_path / "other.pth")
     with pytest.raises(UserError, match="no file"):
-        lpips_weights("alex", str(tmp_path / "absent.pth"))
+        lpips_weights(Lpips(weights=tmp_path / "absent.pth"))

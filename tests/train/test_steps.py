@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dist_ad.bench import workloads
-from dist_ad.config.load import load_job
 from dist_ad.errors import UserError
-from dist_ad.models.runtime import PLAIN, Device
+from dist_ad.launch.jobs import load_job
+from dist_ad.networks.runtime import PLAIN, Device
 from tests.support import TINY, TINY_OCT, tiny_job
 
 aten = torch.ops.aten
@@ -29,7 +29,9 @@ class Waits(TorchDispatchMode):
         by_mask = function.overloadpacket is aten.index and any(
             i is not None and i.dtype == torch.bool for i in args[1]
         )
-        if by_mask or function.overloadpacket in WAITING:
+        # torch 2.11's `quantile` checks its level by comparing two truth values, which it does only on a CPU.
+        checks_level = torch.__version__ < "2.14" and function is aten.equal.default and args[0].ndim == 0
+        if by_mask or (function.overloadpacket in WAITING and not checks_level):
             self.found.append(function)
         return function(*args, **(kwargs or {}))
 

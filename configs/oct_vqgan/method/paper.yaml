@@ -1,4 +1,4 @@
-# The recipe of arXiv:2604.22139, without our changes. docs/method.md lists them.
+# The recipe of arXiv:2604.22139, without our changes. docs/method-oct.md lists them.
 vqgan:
   triplets:
     roi: anchor

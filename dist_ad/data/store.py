@@ -1,0 +1,59 @@
+"""What every store of scans offers, whatever its format. See docs/formats.md."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic
+
+from dist_ad.data.case import C
+from dist_ad.data.ledger import Part
+from dist_ad.files import TARS_MARKER, ZARR_MARKER, read_json
+
+#: Our key among a Zarr group's attributes.
+ATTRIBUTE = "dist_ad"
+
+
+def content_of(path: Path) -> str | None:
+    """What a store says that it holds, or None for what is no store."""
+    if (path / ZARR_MARKER).is_file():
+        return read_json(path / ZARR_MARKER).get("attributes", {}).get(ATTRIBUTE, {}).get("content", "other data")
+    return read_json(path / TARS_MARKER).get("content", "other data") if (path / TARS_MARKER).is_file() else None
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    #: A JPEG in base 64.
+    thumbnail: str
+    facts: Mapping[str, str]
+    warnings: Sequence[str] = ()
+
+
+class Store(ABC, Generic[C]):
+    root: Path
+
+    @abstractmethod
+    def __contains__(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def case(self, name: str) -> C: ...
+
+    @abstractmethod
+    def content_digest(self, name: str) -> str:
+        """Changes with all that training or calibration could see of the case."""
+
+    @abstractmethod
+    def check(self, name: str) -> None:
+        """Raises if the case does not match its checksums."""
+
+    @abstractmethod
+    def add(self, cases: Sequence[C], part: Part, workers: int | None) -> tuple[Collection[str], dict[str, str]]:
+        """Write those of this part that are new or changed. Returns the part's names, and each failure's cause."""
+
+    @abstractmethod
+    def tiles(self, refused: dict[str, str]) -> tuple[str, list[Tile]]:
+        """The legend and the pictures of the quality page. Cases that cannot be shown are added to `refused`."""

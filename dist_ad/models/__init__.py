@@ -1,1 +1,0 @@
-"""The networks, and the folder that holds a trained model."""

@@ -1,0 +1,1 @@
+"""Finding the retina in a B-scan."""

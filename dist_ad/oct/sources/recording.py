@@ -1,0 +1,98 @@
+"""A file of one or many B-scans with all that is known about it, and how its B-scans are read."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dist_ad.data.case import Label
+from dist_ad.distributed.threads import MOST_WORKERS
+from dist_ad.errors import UserError
+from dist_ad.files import digest, stamp
+from dist_ad.oct.scan import BScan, OctCase
+from dist_ad.oct.sources.files import META_IMAGES, PICTURES, Spacing, Stack, files_of, read_masks, read_scans
+
+#: An image with no more grey levels than this is a mask.
+MOST_MASK_LEVELS = 8
+
+
+def _stamp(paths: Sequence[Path]) -> str:
+    return stamp(file for path in paths for file in files_of(path) if file.is_file())
+
+
+class Patient:
+    def __init__(self, name: str, masks: Sequence[Path]) -> None:
+        self.key, self.masks, self.stamp = digest(name.strip()), masks, _stamp(masks)
+
+    @cached_property
+    def has_lesions(self) -> bool:
+        return any(frame.any() for mask in self.masks for frame in read_masks(mask))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Recording:
+    path: Path
+    name: str
+    frames: int
+    patient: str
+    split: str | None
+    label: Label
+    volume: str | None
+    position: int
+    mask: Path | None = None
+    spacing_mm: Spacing | None = None
+    #: Why it cannot be read, where that is already plain.
+    problem: str | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def case_names(self) -> list[str]:
+        return [f"{self.name}-{frame:03d}" for frame in range(self.frames)] if self.frames > 1 else [self.name]
+
+    def cases(self, patient: Patient) -> Iterator[OctCase]:
+        image = digest([_stamp([self.path]), self.spacing_mm, self.volume])
+        annotations = digest(
+            [self.mask and (str(self.mask), patient.stamp), patient.key, self.split, self.label, self.position]
+        )
+        for frame, name in enumerate(self.case_names()):
+            volume, position = (self.name, frame) if self.frames > 1 else (self.volume, self.position)
+            about: dict[str, Any] = {"name": name, "source": str(self.path), "frame": frame, "patient": patient.key}
+            about |= {"split": self.split, "label": self.label, "volume": volume, "position": position}
+            yield OctCase(
+                **about,
+                stamp=image,
+                annotation_stamp=annotations,
+                load=partial(_read, self, frame, patient),
+                problem=self.problem,
+            )
+
+
+def _read_whole(file: Recording) -> tuple[Stack, list[np.ndarray] | None]:
+    stack, masks = read_scans(file.path), read_masks(file.mask) if file.mask else None
+    if len(stack.frames) != file.frames:
+        raise UserError(f"{file.path} holds {len(stack.frames)} B-scan(s), and its header says {file.frames}.")
+    if masks is not None and [mask.shape for mask in masks] != [frame.shape for frame in stack.frames]:
+        sizes = [f"{len(frames)} x {frames[0].shape[1]} x {frames[0].shape[0]}" for frames in (masks, stack.frames)]
+        raise UserError(f"The mask {file.mask} is {sizes[0]} pixels, and its scan is {sizes[1]}.")
+    levels = np.count_nonzero(np.bincount(stack.frames[file.frames // 2][::2].ravel()))
+    if 1 < levels <= MOST_MASK_LEVELS and file.path.suffix.lower() in (*PICTURES, *META_IMAGES):
+        raise UserError(f"{file.path} has {levels} grey levels, as a mask does. End its name with _mask, or remove it.")
+    return stack, masks
+
+
+_read_volume = lru_cache(maxsize=MOST_WORKERS)(_read_whole)
+
+
+def _read(file: Recording, frame: int, patient: Patient, _needs_mask: bool) -> BScan:
+    with file.lock:
+        stack, masks = (_read_volume if file.frames > 1 else _read_whole)(file)
+    label, mask = file.label, masks[frame] if masks else None
+    if mask is not None and mask.any():
+        label = "lesions"
+    elif mask is not None and label == "unknown" and not patient.has_lesions:
+        # In a diseased eye, a B-scan without fluid is not known to be normal.
+        label = "normal"
+    return BScan(stack.frames[frame], label, mask, file.spacing_mm or stack.spacing_mm)

@@ -1,0 +1,1 @@
+"""Synthetic lesions and scanners, for training."""

@@ -1,0 +1,120 @@
+"""PET/CT as a Modality. Each method imports what it needs, so that a launch stays quick."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dist_ad.data.case import Label
+from dist_ad.data.manifest import Columns
+from dist_ad.pet.settings import PetModelSettings, PetPhantoms
+from dist_ad.pipeline.detector import Detector, J, M
+from dist_ad.pipeline.modality import Modality, Prediction, Recipe, Result
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from dist_ad.pet.results import PetResults
+    from dist_ad.pet.scan import PetCase, Scan
+    from dist_ad.pet.store import ScanStore
+
+from dist_ad.pet.settings import Calibration
+
+COLUMNS = Columns(
+    {
+        "image": ("pet", "petpath", "suv"),
+        "ct": ("ctpath",),
+        "series": ("petseries",),
+        "structures": ("structure", "roi", "rois"),
+        "weight_kg": ("weight",),
+        **dict.fromkeys(("ct_series", "height_m", "sex", "dose_mbq", "half_life_s", "injection_time"), ()),
+        **dict.fromkeys(("suv_factor", "tracer"), ()),
+    },
+    paths=("ct",),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class PetPrediction(Prediction):
+    """Outside `assessed`, the map is 0 and `healed` is the scan itself."""
+
+    healed: "np.ndarray"
+    assessed: "np.ndarray"
+    marked_fraction: float
+    warnings: Sequence[str]
+
+    def measures(self) -> dict[str, float]:
+        return super().measures() | {"tokens/marked_fraction_by_case": self.marked_fraction}
+
+
+@dataclass(frozen=True, eq=False)
+class PetResult(Result):
+    """The arrays are on the scan's own grid, which `affine` places."""
+
+    healed: "np.ndarray"
+    assessed: "np.ndarray"
+    affine: "np.ndarray"
+    lesions: list[dict[str, float]]
+    warnings: list[str]
+    #: Of the body, and of the tokens.
+    assessed_fraction: float
+    marked_fraction: float
+
+
+class Pet(Modality["PetCase", "Scan", PetPrediction, PetResult]):
+    name, title, demo = "pet", "PET/CT", ("pet_performer", "runs/demo")
+    columns, store_content, store_prefix = COLUMNS, "PET/CT scans", "store"
+    prediction_type, calibration_type = PetPrediction, Calibration
+    compared = ("dice", "best_dice_upper_bound", "auprc", "lesion_sensitivity", "false_alarms_per_scan", "auroc")
+
+    def discover(self, source: Path) -> list["PetCase"]:
+        from dist_ad.pet.sources.discover import discover
+
+        return discover(source)
+
+    def store(self, root: Path, create: bool = False) -> "ScanStore":
+        from dist_ad.pet.store import ScanStore
+
+        return ScanStore(root, self.store_content, create)
+
+    def write_phantoms(self, root: Path, settings: PetPhantoms, external: bool) -> None:
+        from dist_ad.pet.phantoms import write_phantoms
+
+        write_phantoms(root, settings, external)
+
+    def calibrate(
+        self,
+        examples: Iterable[tuple[Label, "Scan", PetPrediction]],
+        calibration: Calibration,
+        settings: PetModelSettings,
+    ) -> dict[str, Any]:
+        from dist_ad.pet.calibration import calibrate
+
+        return calibrate(examples, calibration, settings.growing)
+
+    def result(self, scan: "Scan", prediction: PetPrediction, recipe: Recipe) -> PetResult:
+        from dist_ad.pet.results import at_threshold
+
+        return at_threshold(scan, prediction, recipe)
+
+    def results(self, root: Path) -> "PetResults":
+        from dist_ad.pet.results import PetResults
+
+        return PetResults(root)
+
+    def convert(self, source: Path, out: Path, workers: int | None) -> int:
+        from dist_ad.pet.sources.convert import convert
+
+        return convert(source, out, workers)
+
+    def export(self, results: Path, source: Path, folder: Path) -> int:
+        from dist_ad.pet.export import export
+
+        return export(self.results(results), source, folder)
+
+
+PET = Pet()
+
+
+class PetDetector(Detector[J, M, "Scan"]):
+    modality = PET

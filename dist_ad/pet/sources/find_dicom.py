@@ -1,0 +1,101 @@
+"""Pairs each attenuation-corrected PET series with its CT and its mask."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from dist_ad.imaging.dicom import MASKS, OUR_NAME, Series
+from dist_ad.imaging.dicom_masks import frames_of, referenced_series
+from dist_ad.pet.sources.inputs import Inputs
+
+
+def is_corrected(pet: Series) -> bool:
+    corrections = pet.header.get("CorrectedImage")
+    stated = pet.header.get("AttenuationCorrected") != "NO" and (not corrections or "ATTN" in corrections)
+    return stated and pet.header.get("Units") not in ("PROPCNTS", "PROPCPS")
+
+
+def _by_folder(study: list[Series]) -> list[list[Series]]:
+    """Anonymisers and test objects repeat a study's UID. Its PETs stay apart if each has a study's own folder."""
+    parts = defaultdict(list)
+    for one in study:
+        parts[one.folder.parent].append(one)
+    counts = [sum(one.modality == "PT" and is_corrected(one) for one in part) for part in parts.values()]
+    return list(parts.values()) if set(counts) == {1} else [study]
+
+
+def visits(series: Sequence[Series]) -> Iterator[list[Series]]:
+    """The series of each study that has a PET. Anonymisers can give a PET and its CT different study UIDs, so a
+    study without a CT takes in the patient's CT-only studies of the same day."""
+
+    def day(one: Series) -> tuple[str, str]:
+        return str(one.header.get("PatientID") or ""), str(
+            one.header.get("SeriesDate") or one.header.get("StudyDate") or ""
+        )
+
+    def kinds(study: Sequence[Series]) -> set[str]:
+        return {one.modality for one in study}
+
+    keys = {one.uid: (day(one)[0], str(one.header.get("StudyInstanceUID"))) for one in series}
+    studies: dict[object, list[Series]] = defaultdict(list)
+    for one in sorted(series, key=lambda one: one.modality in MASKS):
+        # A mask belongs with the series that it was drawn on, whichever study it was filed under.
+        drawn_on = sorted(referenced_series(one.header) & keys.keys()) if one.modality in MASKS else []
+        studies[keys[drawn_on[0] if drawn_on else one.uid]].append(one)
+    lone_cts: dict[tuple[str, str], list[Series]] = defaultdict(list)
+    for study in studies.values():
+        if "PT" not in kinds(study) and "CT" in kinds(study) and all(day(study[0])):
+            lone_cts[day(study[0])] += study
+    for study in (part for whole in studies.values() for part in _by_folder(whole)):
+        if "PT" in kinds(study):
+            yield study if "CT" in kinds(study) else study + lone_cts[day(study[0])]
+
+
+def ambiguity(candidates: Sequence[Series], what: str, column: str) -> str | None:
+    if len(candidates) < 2:
+        return None
+    listed = "; ".join(map(str, candidates))
+    return f"Several series could be its {what}: {listed}. Keep one, or name one in a manifest's '{column}'."
+
+
+def same_frame(visit: Sequence[Series], *images: Series | None) -> list[Series]:
+    """The masks that were drawn on one of `images`, or at least in its coordinates. Our own are no truth."""
+    known = {uid for one in images if one for uid in (one.uid, str(one.header.get("FrameOfReferenceUID") or one.uid))}
+    return [
+        one
+        for one in visit
+        if one.modality in MASKS
+        and one.header.get("ManufacturerModelName") != OUR_NAME
+        and known & (referenced_series(one.header) | frames_of(one.header))
+    ]
+
+
+def with_mask(inputs: Inputs, masks: Sequence[Series], pet: Series | None, ct: Series | None) -> Inputs:
+    """One drawn on the PET comes before one drawn on the CT, and that before any other."""
+
+    def drawn_on(series: Series | None) -> list[Series]:
+        return [mask for mask in masks if series and series.uid in referenced_series(mask.header)]
+
+    if not (best := drawn_on(pet) or drawn_on(ct) or masks):
+        return inputs
+    on_ct = not drawn_on(pet) and bool(drawn_on(ct))
+    return replace(inputs, mask=best[0].files[0], mask_is_on_ct=on_ct, mask_problem=ambiguity(best, "mask", "mask"))
+
+
+def choose_ct(cts: Sequence[Series], pet: Series) -> list[Series]:
+    """Those that were taken in the PET's own coordinates, if any were."""
+    frame = pet.header.get("FrameOfReferenceUID")
+    return [ct for ct in cts if frame and ct.header.get("FrameOfReferenceUID") == frame] or list(cts)
+
+
+def pair(visit: Sequence[Series]) -> tuple[Series, Inputs, str | None]:
+    """The PET, all the files to read, and any problem."""
+    every_pet = [one for one in visit if one.modality == "PT"]
+    pets = list(filter(is_corrected, every_pet))
+    pet = (pets or every_pet)[0]
+    cts = choose_ct([one for one in visit if one.modality == "CT"], pet)
+    problem = ambiguity(pets, "PET", "series") or ambiguity(cts, "CT", "ct_series")
+    if not pets:
+        problem = f"The PET in {pet.folder} is not attenuation-corrected."
+    ct = cts[0] if cts else None
+    return pet, with_mask(Inputs(pet.files, ct.files if ct else ()), same_frame(visit, pet, ct), pet, ct), problem

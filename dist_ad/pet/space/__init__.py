@@ -1,0 +1,1 @@
+"""The model's common space, and the training images in it."""

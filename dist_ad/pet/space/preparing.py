@@ -1,0 +1,72 @@
+"""The work of the stages `template` and `resample`.
+
+The last bits of a product depend on the number of threads that share it, so each scan is given exactly one.
+"""
+
+import logging
+from functools import partial
+
+import numpy as np
+from safetensors import safe_open
+from threadpoolctl import threadpool_limits
+
+from dist_ad.data.splits import read_listing
+from dist_ad.data.volume_store import VolumeStore
+from dist_ad.distributed.threads import for_each, in_helpers
+from dist_ad.errors import raise_for_failed_cases
+from dist_ad.files import remove_drafts
+from dist_ad.networks.weights import load_weights, save_weights
+from dist_ad.pet.modality import PET
+from dist_ad.pet.scan import PetCase
+from dist_ad.pet.space.registration import Sketch, sketch
+from dist_ad.pet.space.template import Template
+from dist_ad.pet.space.view import view
+from dist_ad.pet.space.volumes import VIEWS, open_template
+from dist_ad.pet.stages import LearnTemplate, Resample
+from dist_ad.pipeline.job import TRAIN
+from dist_ad.pipeline.shard import listed
+from dist_ad.stage import WEIGHTS, StageContext
+
+log = logging.getLogger(__name__)
+
+TEMPLATE_SCANS = 48
+
+
+def learn_template(stage: LearnTemplate, context: StageContext) -> None:
+    template = Template(stage.use_ct)
+    if stage.init_from and "template.anatomy" in safe_open(stage.init_from, "pt").keys():  # noqa: SIM118
+        # The networks have learned where things lie in their own space.
+        load_weights(template, stage.init_from, prefix="template.")
+    else:
+        store = PET.store(context.inputs[TRAIN].parent / "store")
+        cases = sorted(read_listing(context.inputs[TRAIN], store), key=lambda case: store.content_digest(case.name))
+
+        def read(case: PetCase) -> tuple[Sketch, np.ndarray]:
+            scan = case.read()
+            return sketch(scan, stage.use_ct), scan.suv.as_ras().grid.spacing_mm
+
+        with threadpool_limits(1, "blas"):
+            sketches, spacings = zip(*in_helpers(read, cases[:TEMPLATE_SCANS]), strict=True)
+            template.learn(sketches, np.median(spacings, axis=0), stage.field_of_view)
+    log.info(f"template: the model's voxels are {' x '.join(f'{side:g}' for side in template.spacing_mm)} mm")
+    save_weights(context.out / WEIGHTS, template.state_dict())
+
+
+def resample(stage: Resample, context: StageContext) -> None:
+    template = open_template(context)
+
+    def add(views: VolumeStore, case: PetCase) -> list[str]:
+        seen = view(case.read(), stage.field_of_view, template)
+        arrays = {"pet": seen.suv.clamp(max=65504).half().numpy()}
+        arrays |= {} if seen.ct is None else {"ct": seen.ct.round().short().numpy()}
+        views.write(case.name, arrays, {"affine": seen.grid.affine.tolist()})
+        return seen.warnings
+
+    work: dict[str, partial[list[str]]] = {}
+    for split in ("train", "val"):
+        views = VolumeStore(context.out / split, VIEWS, create=True)
+        cases = listed(PET, context.inputs[f"shard/{split}.json"])
+        remove_drafts(views.root)
+        work |= {case.name: partial(add, views, case) for case in cases if case.name not in views}
+    with threadpool_limits(1, "blas"):
+        raise_for_failed_cases(for_each("resample", work))

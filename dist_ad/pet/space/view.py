@@ -1,0 +1,81 @@
+"""Takes a scan to the model's field of view, and maps back to the scan."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_ad.imaging.resample import coarser, is_parallel, resample
+from dist_ad.imaging.volume import Grid, Volume, transform
+from dist_ad.ops.warp import warp
+from dist_ad.pet.scan import AIR_HU, BODY_SUV, Scan
+from dist_ad.pet.settings import FieldOfView
+from dist_ad.pet.space.registration import sketch
+from dist_ad.pet.space.template import Template
+
+#: A plane with less body than this share of the fullest one's is noise, or a line to the injection site.
+LEAST_PLANE_SHARE = 0.02
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A scan as the model sees it."""
+
+    grid: Grid
+    suv: Tensor
+    ct: Tensor | None
+    warnings: list[str]
+
+
+def _centred(suv: Volume, field: FieldOfView) -> Grid:
+    """Centred on the body's mass, then moved as far as needed to take in as much of the body as fits."""
+    suv = suv.as_ras()
+    body = suv.voxels > BODY_SUV
+    shape, spacing = np.array(field.shape), np.array(field.spacing_mm)
+    centre = np.zeros(3)
+    for axis, width in enumerate(shape * spacing / suv.grid.spacing_mm):
+        profile = np.count_nonzero(body, axis=tuple({0, 1, 2} - {axis}))
+        first, last = np.flatnonzero(profile >= LEAST_PLANE_SHARE * profile.max())[[0, -1]]
+        middle, slack = (first + last) / 2, abs(last + 1 - first - width) / 2
+        centre[axis] = np.clip(np.average(np.arange(len(profile)), weights=profile), middle - slack, middle + slack)
+    corner = transform(np.linalg.inv(suv.affine), transform(suv.affine, centre) - (shape - 1) / 2 * spacing)
+    affine = np.diag([*spacing, 1.0])
+    # Starting on a voxel's centre spares a scan of the model's spacing from interpolation. The offset breaks ties.
+    affine[:3, 3] = transform(suv.affine, np.floor(corner + 0.501))
+    return Grid(field.shape, affine)
+
+
+def _onto(volume: Volume, grid: Grid, outside: float, place: torch.device) -> Tensor:
+    volume = volume.as_ras()
+    if is_parallel(volume.grid, grid):
+        return torch.from_numpy(resample(volume, grid, outside)).to(place)
+    # Interpolation alone would skip most of a much finer scan's voxels.
+    if (grid.spacing_mm > 1.3 * volume.grid.spacing_mm).any():
+        averaged = coarser(volume.grid, grid.spacing_mm)
+        volume = Volume(resample(volume, averaged), averaged.affine)
+    voxels = torch.from_numpy(np.subtract(volume.voxels, outside, dtype=np.float32, order="C")).to(place)
+    return warp(voxels[None], np.linalg.inv(volume.affine) @ grid.affine, grid.shape)[0][0] + outside
+
+
+def view(scan: Scan, field: FieldOfView, template: Template | None, place: torch.device = CPU) -> View:
+    """Without a template, the field is centred on the body."""
+    warnings = []
+    if template is None:
+        grid = _centred(scan.suv, field)
+    else:
+        grid, fit = template.place(sketch(scan, template.use_ct), field.shape)
+        if not fit.is_sound:
+            warnings.append(
+                f"Its anatomy is too short or too unlike the training scans' to be registered (agreement "
+                f"{fit.agreement:.2f}), so its results are doubtful. Check its coverage and orientation."
+            )
+    ct = None if scan.ct is None else _onto(Volume(scan.ct, scan.suv.affine), grid, AIR_HU, place)
+    return View(grid, _onto(scan.suv, grid, 0, place).clamp(min=0), ct, warnings)
+
+
+def to_scan(maps: Tensor, seen: Grid, scan: Grid) -> tuple[np.ndarray, np.ndarray]:
+    """`maps` (channel, *seen.shape) on the scan's own grid, and which of its voxels they cover."""
+    values, covered = warp(maps.float(), np.linalg.inv(seen.affine) @ scan.affine, scan.shape)
+    return values.cpu().numpy(), covered.cpu().numpy()

@@ -1,0 +1,1 @@
+"""The Modality and Detector interfaces, and all that is written once on top of them."""

@@ -1,0 +1,139 @@
+"""Scores cases with a trained model. Ranks divide the cases, and a rerun does only the missing ones."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dist_ad.data.case import AnyScan, C, Case, S
+from dist_ad.distributed import stop, world
+from dist_ad.distributed.threads import MOST_WORKERS, helpers
+from dist_ad.distributed.world import ALONE, World
+from dist_ad.errors import Interrupted, UserError
+from dist_ad.networks.runtime import Device
+from dist_ad.pipeline.modality import P, Prediction
+from dist_ad.pipeline.model import Model
+from dist_ad.pipeline.predictor import Predictor
+from dist_ad.pipeline.results import claim_folder
+from dist_ad.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+def _unfinished(cases: Sequence[C], is_done: Callable[[C], bool], ranks: World) -> tuple[list[C], dict[str, str]]:
+    """The cases to do, which are the same on every rank, and the cause for each that cannot be done."""
+    failures, missing = {}, []
+    # Rank 0's view counts, since a network file system may show others an older one.
+    for case in cases if ranks.is_main else ():
+        try:
+            missing += [] if is_done(case) else [case.name]
+        except UserError as error:
+            failures[case.name] = str(error)
+    names = set(ranks.gather(missing)[0])
+    return [case for case in cases if case.name in names], failures
+
+
+@torch.no_grad()
+def predict_each(
+    predictor: Predictor[S, Any, Any, P],
+    cases: Sequence[C],
+    use: Callable[[C, S, P], object],
+    progress: Progress,
+    needs_mask: bool = False,
+) -> dict[str, str]:
+    """Returns the cause of each failure, by case. It ends early when asked to stop. Threads read, and call `use`."""
+    failures: dict[str, str] = {}
+    size, team = predictor.batch_size, predictor.team
+    # On a CPU, the threads round a batch wait their turn, since they would only take cores from the network.
+    overlaps = predictor.device.place.type == "cuda" or size == 1
+
+    def read(case: C) -> tuple[S, Any]:
+        return (scan := case.read(needs_mask)), predictor.view(scan)
+
+    def finish(case: C, scan: S, view: Any, output: Any) -> None:
+        prediction = predictor.checked(scan, view, output)
+        if team.is_main:
+            use(case, scan, prediction)
+
+    def wait_for(jobs: list[tuple[C, Future[Any]]], are_last: bool) -> Iterator[tuple[C, Any]]:
+        while jobs:
+            case, job = jobs.pop(0)
+            try:
+                yield case, job.result()
+            except UserError as error:
+                failures[case.name] = str(error)
+            if are_last or case.name in failures:
+                progress.advance()
+
+    with helpers(2 if size == 1 else min(torch.get_num_threads(), MOST_WORKERS)) as pool:
+        reading = [(case, pool.submit(read, case)) for case in cases[:size]]
+        finishing: list[tuple[C, Future[None]]] = []
+        for first in range(size, len(cases) + size, size):
+            if any(team.gather(stop.requested.is_set())):
+                break
+            ready = list(wait_for(reading, are_last=False))
+            following = ((case, pool.submit(read, case)) for case in cases[first : first + size])
+            reading += following if overlaps else []
+            list(wait_for([] if overlaps else finishing, are_last=True))
+            try:
+                outputs = predictor.infer([view for _, (_, view) in ready]) if ready else []
+            except UserError as error:
+                for case, _ in ready:
+                    failures[case.name] = str(error)
+                    progress.advance()
+                ready, outputs = [], []
+            list(wait_for(finishing, are_last=True))
+            for (case, (scan, view)), output in zip(ready, outputs, strict=True):
+                finishing.append((case, pool.submit(finish, case, scan, view, output)))
+            reading += following
+        list(wait_for(finishing, are_last=True))
+    return failures
+
+
+def predict_missing(
+    title: str,
+    predictor: Predictor[S, Any, Any, P],
+    device: Device,
+    cases: Sequence[C],
+    is_done: Callable[[C], bool],
+    use: Callable[[C, S, P], object],
+    cache: Path | None,
+    needs_mask: bool = False,
+) -> dict[str, str]:
+    """Every rank must call this, and gets the cause of each failure, by case."""
+    ranks, size = world.current(), predictor.batch_size
+    missing, failures = _unfinished(cases, is_done, ranks)
+    log.info(f"{title}: {len(missing)} of {len(cases)} case(s) to score ({device})")
+    if predictor.divides_a_scan and 0 < len(missing) < ranks.size:
+        log.info(f"{title}: {ranks.size} ranks share each scan")
+        team, mine = ranks, missing
+    else:
+        # Whole batches in a row: a file is then read by few ranks, and rounding does not depend on their number.
+        span = ranks.spans(-(-len(missing) // size))[ranks.rank]
+        team, mine = ALONE, missing[span.start * size : span.stop * size]
+    with Progress(title, len(mine), visible=ranks.is_main) as progress:
+        failures |= predict_each(predictor.ready(device, team, cache), mine, use, progress, needs_mask)
+    if any(ranks.gather(progress.done < len(mine))):
+        raise Interrupted
+    return {case: cause for own in ranks.gather(failures) for case, cause in own.items()}
+
+
+def detect(model: Model, cases: Sequence[Case[Any]], out: Path, cache: Path | None = None) -> dict[str, str]:
+    """Returns the cause of each failure, by case."""
+    modality, ranks, device = model.detector.modality, world.current(), Device.choose(model.options.runtime)
+    if ranks.is_main:
+        claim_folder(out, model.recipe, cases)
+    ranks.barrier()
+    results = modality.results(out)
+
+    def save(case: Case[Any], scan: AnyScan, prediction: Prediction) -> None:
+        results.save(case, scan, modality.result(scan, prediction, model.recipe))
+
+    try:
+        return predict_missing("detect", model.predictor, device, cases, results.holds, save, cache)
+    finally:
+        if ranks.is_main:
+            results.write_tables(cases)

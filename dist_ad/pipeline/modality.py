@@ -1,0 +1,101 @@
+"""The Modality interface. A modality finds and stores cases, writes maps, and says how they are judged and shown."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from dist_ad.config.section import Section
+from dist_ad.data.case import C, Label, S
+from dist_ad.data.manifest import Columns
+from dist_ad.data.store import Store
+from dist_ad.errors import UserError
+from dist_ad.stage import Contents
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from dist_ad.pipeline.results import Results
+
+#: As JSON: the model's description under "model", and the thresholds and other options that it is used with.
+Recipe = Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """What a detector makes of a scan, before any threshold. The map is on the scan's own grid."""
+
+    score: float
+    map: "np.ndarray"
+
+    def measures(self) -> dict[str, float]:
+        """What TensorBoard shows for each validation scan."""
+        return {"validation/score_by_case": self.score}
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What a prediction comes to at a model's thresholds."""
+
+    score: float
+    flagged: bool
+    map: "np.ndarray"
+    mask: "np.ndarray"
+
+
+P = TypeVar("P", bound=Prediction)
+R = TypeVar("R", bound=Result)
+
+
+class Modality(ABC, Generic[C, S, P, R]):
+    """Its types are those of a case, a scan, a prediction and a result. Importing one loads no heavy library."""
+
+    name: str
+    title: str
+    #: The detector that `dist-ad demo` trains, and its run folder.
+    demo: tuple[str, str]
+    columns: Columns
+    #: What its stores say that they hold, and the start of the name of one that a run makes.
+    store_content: str
+    store_prefix: str
+    prediction_type: type[P]
+    calibration_type: type[Section]
+    #: Whether calibration goes on without the scans that a detector refuses, whatever `data.skip_bad_cases` says.
+    calibrates_on_the_rest = False
+    #: The figures by which runs are compared. The first is the main one.
+    compared: tuple[str, ...]
+
+    @abstractmethod
+    def discover(self, source: Path) -> list[C]:
+        """The cases in a folder or a manifest."""
+
+    @abstractmethod
+    def store(self, root: Path, create: bool = False) -> Store[C]: ...
+
+    @abstractmethod
+    def write_phantoms(self, root: Path, settings: Any, external: bool) -> None: ...
+
+    @abstractmethod
+    def calibrate(self, examples: Iterable[tuple[Label, S, P]], calibration: Any, settings: Any) -> dict[str, Any]:
+        """The thresholds of a model with these `settings`, and under "calibration" how they were found."""
+
+    @abstractmethod
+    def result(self, scan: S, prediction: P, recipe: Recipe) -> R: ...
+
+    @abstractmethod
+    def results(self, root: Path) -> "Results[C, S, R]": ...
+
+    def convert(self, source: Path, out: Path, workers: int | None) -> int:
+        """Write each case as NIfTI files, and return their number."""
+        raise UserError(f"{self.title} scans cannot be converted to NIfTI.")
+
+    def export(self, results: Path, source: Path, folder: Path) -> int:
+        """Write each mask as a DICOM SEG, and return their number."""
+        raise UserError(f"{results} holds {self.title} results, for which no DICOM SEG can be written.")
+
+    def as_key(self, _: Contents) -> str:
+        return self.name
+
+
+AnyModality = Modality[Any, Any, Any, Any]

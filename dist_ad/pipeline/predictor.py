@@ -1,0 +1,72 @@
+"""A detector's networks, and the way from a scan through them to a prediction."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+
+import torch
+from pydantic import PositiveFloat
+from torch import nn
+
+from dist_ad.config.execution import Runtime
+from dist_ad.config.section import NOT_IN_KEY, Section
+from dist_ad.data.case import S
+from dist_ad.distributed.world import ALONE, World
+from dist_ad.errors import UserError
+from dist_ad.networks.runtime import PLAIN, Device
+from dist_ad.pipeline.modality import P
+
+View = TypeVar("View")
+Output = TypeVar("Output")
+
+
+class Options(Section):
+    """What `dist-ad detect` lets a user change. Each starts from the model's value of the same name."""
+
+    threshold: PositiveFloat
+    runtime: Annotated[Runtime, NOT_IN_KEY] = Runtime()
+
+
+class Predictor(nn.Module, ABC, Generic[S, View, Output, P]):
+    """Each network is an attribute, named after the stage that makes its weights.
+
+    Scoring has three steps, so that the first and the last can run in threads around one batch on the device.
+    """
+
+    Options: ClassVar[type[Options]]
+    batch_size: ClassVar[int] = 1
+    #: Whether the ranks of `team` can divide the work on one scan.
+    divides_a_scan: ClassVar[bool] = False
+    device: Device = PLAIN
+    team: World = ALONE
+
+    def configure(self, options: Any) -> None:
+        """Take up the options other than thresholds."""
+
+    def ready(self, device: Device, team: World = ALONE, cache: Path | None = None) -> Self:
+        """For scoring alone. `cache` is a folder in which to keep work for a study's other variants."""
+        self.device, self.team = device, team
+        return device.prepare(self).eval()
+
+    @abstractmethod
+    def view(self, scan: S) -> View: ...
+
+    @abstractmethod
+    def infer(self, views: Sequence[View]) -> Sequence[Output]: ...
+
+    @abstractmethod
+    def conclude(self, scan: S, view: View, output: Output) -> P: ...
+
+    def checked(self, scan: S, view: View, output: Output) -> P:
+        if not math.isfinite((prediction := self.conclude(scan, view, output)).score):
+            raise UserError("The model gave a score that is not finite. Try runtime.precision=fp32.")
+        return prediction
+
+    @torch.no_grad()
+    def predict(self, scan: S) -> P:
+        return self.checked(scan, view := self.view(scan), self.infer([view])[0])
+
+
+AnyPredictor = Predictor[Any, Any, Any, Any]
