@@ -34,7 +34,7 @@ $(OLD_VENV)/installed: setup.cfg pyproject.toml
 	touch $@
 
 test-torch-2.11: $(OLD_VENV)/installed
-	OMP_NUM_THREADS=1 $(OLD_VENV)/bin/pytest --numprocesses=2 --dist=loadfile $(CORE_TESTS)
+	OMP_NUM_THREADS=1 $(OLD_VENV)/bin/pytest --numprocesses=2 --dist=loadfile -m '' $(CORE_TESTS)
 
 # Needs root on Debian: it installs SLURM, and starts two nodes on loopback.
 test-slurm: install
@@ -56,7 +56,7 @@ bench: install
 # Everything that needs a GPU; with --ignore-errors, make goes on after a failure.
 # BENCH_OPTIONS=--fast-transformers=DIR gives the peer its CUDA kernel.
 gpu-checks: install
-	$(BIN)/pytest tests/gpu tests/ops
+	$(BIN)/pytest -m '' tests/gpu tests/ops
 	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-bench.json $(BENCH_OPTIONS)
 	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-growth.json --growth
 	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-whole.json --only tokenise --only vqgan3d_gan_step --only vqgan2d_gan_step

@@ -25,18 +25,8 @@ from dist_ad.pipeline.modality import AnyModality, Modality, R
 from dist_ad.pipeline.modality import Result as OctResult
 from dist_ad.pipeline.shard import find_cases
 
-__all__ = [
-    "BScan",
-    "OctModel",
-    "OctResult",
-    "PetModel",
-    "PetResult",
-    "Scan",
-    "UserError",
-    "load_model",
-    "open_store",
-    "pet_scan",
-]
+__all__ = ["BScan", "OctModel", "OctResult", "PetModel", "PetResult", "Scan", "UserError"]
+__all__ += ["load_model", "open_store", "pet_scan"]
 
 AnyPath = str | PathLike[str]
 
@@ -61,9 +51,7 @@ class Scans(Mapping[str, S], Generic[S]):
 
     def only(self) -> S:
         if len(self) != 1:
-            raise UserError(
-                f"There are {len(self)} scans, and one is needed. Take them in turn from the model's read()."
-            )
+            raise UserError(f"There are {len(self)} scans, and one is needed. Take each from the model's read().")
         return self[next(iter(self))]
 
 

@@ -11,6 +11,7 @@ import typer
 
 from dist_ad import __version__
 from dist_ad.errors import UserError, exit_with_message, list_cases, raise_for_failed_cases
+from dist_ad.files import read_json, write_json
 from dist_ad.pipeline import registry
 from dist_ad.progress import start_logging
 
@@ -28,6 +29,8 @@ app = typer.Typer(
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 Source = Annotated[Path, typer.Argument(metavar="SRC", help="A folder of scans, a manifest or a store.")]
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A run's 'model' folder.")]
+NewModel = Annotated[Path, typer.Argument(help="The model folder to write.")]
+Out = Annotated[Path, typer.Argument(help="The folder to write into.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Workers = Annotated[int | None, typer.Option(min=1, help="Scans to convert at once.")]
 Detections = Annotated[Path, typer.Argument(metavar="OUT", help="The folder that 'detect' wrote.")]
@@ -42,12 +45,11 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+
+
 @app.callback()
-def _options(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def _options(_: Version = False) -> None:
     pass
 
 
@@ -72,9 +74,7 @@ def _on_all_ranks(meeting_folder: Path, overrides: Sequence[str]) -> Iterator[bo
 def launch(
     job: Annotated[str, typer.Argument(help="A job file, or the name of a built-in job.")],
     overrides: Overrides = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan and any sbatch scripts, and run nothing.")
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan and any sbatch scripts.")] = False,
     wait: Annotated[bool, typer.Option("--wait", help="On SLURM, return only when the run has ended.")] = False,
 ) -> None:
     """Run every stage of a job that is not finished."""
@@ -97,7 +97,7 @@ def demo(
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(help="Where to put 'jobs' and 'configs'.")] = Path()) -> None:
     """Copy the built-in jobs and configs for editing. Files that are there stay as they are."""
-    from dist_ad.launch.project import init
+    from dist_ad.launch.jobs import init
 
     written, kept = init(folder)
     for path in kept:
@@ -139,10 +139,8 @@ def cancel(run: Run) -> None:
 @app.command()
 def aggregate(
     run: Run,
-    model: Annotated[Path, typer.Argument(help="The model folder to write.")],
-    average: Annotated[
-        int, typer.Option(min=1, metavar="K", help="Average the last network's last K checkpoints.")
-    ] = 1,
+    model: NewModel,
+    average: Annotated[int, typer.Option(min=1, metavar="K", help="Average the last K checkpoints.")] = 1,
 ) -> None:
     """Make a model from a run's checkpoints. New weights get a new threshold from the validation scans."""
     from dist_ad.launch.aggregate import aggregate
@@ -185,26 +183,14 @@ def verify(store: Annotated[Path, typer.Argument(help="A store that 'shard' made
 
 
 @app.command()
-def convert(
-    source: Source,
-    out: Annotated[Path, typer.Argument(help="The folder for the NIfTI files.")],
-    workers: Workers = None,
-) -> None:
+def convert(source: Source, out: Out, workers: Workers = None) -> None:
     """Write each 3D scan as OUT/<case>/{SUV,CT,SEG}.nii.gz, every image on its own grid."""
     print(f"{registry.modality().convert(source, out, workers)} case(s) are in {out}")
 
 
 @app.command()
-def detect(
-    model: ModelFolder,
-    source: Source,
-    out: Annotated[Path, typer.Argument(help="The folder for the results.")],
-    overrides: Overrides = None,
-) -> None:
-    """Write each scan's anomaly map and mask, and scores.csv.
-
-    Under srun, torchrun or mpirun, the ranks divide the work.
-    """
+def detect(model: ModelFolder, source: Source, out: Out, overrides: Overrides = None) -> None:
+    """Write each scan's anomaly map and mask, and scores.csv. Under srun, torchrun or mpirun, ranks divide the work."""
     from dist_ad.pipeline.description import detector_of, read_description
     from dist_ad.pipeline.shard import find_cases
 
@@ -219,12 +205,7 @@ def detect(
 
 
 @app.command()
-def calibrate(
-    model: ModelFolder,
-    source: Source,
-    new_model: Annotated[Path, typer.Argument(help="The model folder to write.")],
-    overrides: Overrides = None,
-) -> None:
+def calibrate(model: ModelFolder, source: Source, new_model: NewModel, overrides: Overrides = None) -> None:
     """Set a model's thresholds anew on another site's scans, without training. Normal scans are enough."""
     from dist_ad.pipeline.calibrate import recalibrate
 
@@ -238,7 +219,6 @@ def calibrate(
 def evaluate(out: Detections, source: Source) -> None:
     """Compare the results in OUT with the labels and masks in SRC, and write OUT/metrics.json."""
     from dist_ad.evaluation.metrics import summary
-    from dist_ad.files import write_json
     from dist_ad.pipeline.evaluate import evaluate
     from dist_ad.pipeline.shard import find_cases
 
@@ -254,7 +234,6 @@ def evaluate(out: Detections, source: Source) -> None:
 @app.command()
 def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wrote, or a run folder.")]) -> None:
     """Write OUT/report.html, with the figures of 'evaluate' if it has been run."""
-    from dist_ad.files import read_json
     from dist_ad.pipeline.report import write_report
 
     folder = out / "detections" if (out / "plan.json").is_file() else out
@@ -268,21 +247,15 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
 
 
 @app.command()
-def export(
-    out: Detections,
-    source: Source,
-    folder: Annotated[Path, typer.Argument(metavar="DEST", help="The folder for the files.")],
-) -> None:
+def export(out: Detections, source: Source, dest: Out) -> None:
     """Write each 3D mask as a DICOM SEG on its series in SRC. These files carry the patient's identity."""
-    print(f"{_modality_of(out).export(out, source, folder)} DICOM SEG file(s) are in {folder}")
+    print(f"{_modality_of(out).export(out, source, dest)} DICOM SEG file(s) are in {dest}")
 
 
 @app.command()
 def compare(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Runs, studies, or evaluated results.")],
-    out: Annotated[Path, typer.Option(dir_okay=False, help="The page. A CSV file goes beside it.")] = Path(
-        "comparison.html"
-    ),
+    out: Annotated[Path, typer.Option(dir_okay=False, help="The page, with a CSV beside.")] = Path("comparison.html"),
 ) -> None:
     """Put runs side by side, with intervals over patients, paired tests and curves."""
     from dist_ad.comparison.page import compare
@@ -295,15 +268,11 @@ def bench(
     overrides: Overrides = None,
     json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the figures to this file.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="Time this work alone, by its name in the JSON.")] = None,
-    fast_transformers: Annotated[
-        Path | None,
-        typer.Option(help="The unpacked source of pytorch-fast-transformers, for the peer's native kernel."),
-    ] = None,
+    fast_transformers: Annotated[Path | None, typer.Option(help="Its source, for the peer's native kernel.")] = None,
     growth: Annotated[bool, typer.Option("--growth", help="Time ten times the tokens and samples instead.")] = False,
 ) -> None:
     """Time the code that jobs run, beside its peers."""
     from dist_ad.bench import run
-    from dist_ad.files import write_json
 
     rows = []
     for row in run.growth(overrides or []) if growth else run.bench(only or [], overrides or [], fast_transformers):

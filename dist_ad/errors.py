@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("dist_ad")
 
 EXIT_INTERRUPTED = 130
 STOPPED = "Stopped. Run the same command again to carry on."

@@ -121,9 +121,7 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, An
 
 def check_format(what: str, found: object, supported: int) -> None:
     if found not in range(1, supported + 1):
-        raise UserError(
-            f"{what} has format version {found}, and this dist_ad reads up to {supported}. Upgrade dist_ad."
-        )
+        raise UserError(f"{what} has format version {found}, and this dist_ad reads up to {supported}. Upgrade it.")
 
 
 def digest(value: Any) -> str:

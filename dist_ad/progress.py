@@ -3,13 +3,13 @@
 import logging
 import sys
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import ClassVar, Self
 
+from dist_ad.errors import log
 from dist_ad.files import TEXT, write_json
-
-log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 20
 SECONDS_BETWEEN_REPORTS = 3
@@ -24,17 +24,21 @@ class _Console(logging.Handler):
 
 
 def start_logging(file: Path | None = None, *, quiet: bool = False) -> None:
-    logger = logging.getLogger("dist_ad")
-    logger.handlers = [_Console(logging.ERROR if quiet else logging.INFO)]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    log.handlers = [_Console(logging.ERROR if quiet else logging.INFO)]
+    log.setLevel(logging.INFO)
+    log.propagate = False
     # A log on a full disk must not bury the message that says so.
     logging.raiseExceptions = False
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
         handler = logging.FileHandler(file, **TEXT)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        logger.addHandler(handler)
+        log.addHandler(handler)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 class Progress:

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
+from inspect import signature
 from pathlib import Path
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -79,6 +80,11 @@ class Stage(ABC):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         dataclass(frozen=True, kw_only=True)(cls)
+
+    @classmethod
+    def of(cls, job: object, **own: object) -> Self:
+        """Each field that `own` does not give takes the job's setting of the same name, if there is one."""
+        return cls(**{name: getattr(job, name) for name in signature(cls).parameters if hasattr(job, name)} | own)
 
     @classmethod
     def names(cls) -> set[str]:

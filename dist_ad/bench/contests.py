@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dist_ad.bench import oct_scoring, peers, sharding, workloads
 from dist_ad.bench.measure import Builder
@@ -13,27 +12,25 @@ from dist_ad.networks.runtime import Device
 
 #: A label, and what to time under which runtime.
 Setting = tuple[str, Builder, Runtime]
-PAPER = (
-    "size=paper",
-    "score.kind=kde",
-    "score.surprise_weight=0",
-    "score.atlas_weight=0",
-    "score.outline_mm=0",
-    "field_of_view.spacing_mm=3,3,3",
-)
+PAPER_SCORE = ("score.kind=kde", "score.surprise_weight=0", "score.atlas_weight=0", "score.outline_mm=0")
+PAPER = ("size=paper", "field_of_view.spacing_mm=3,3,3", *PAPER_SCORE)
+
+
+@dataclass(frozen=True)
+class Peer:
+    package: str
+    #: As shipped, then each way to tune it. It is given the source of the Performer's native kernel.
+    settings: Callable[[Runtime, Path | None], Iterator[Setting]]
 
 
 @dataclass(frozen=True)
 class Contest:
-    job: str
     ours: Builder
-    describe: Callable[[Any], str]
-    peer_package: str = ""
-    #: The peer as shipped, then each way to tune it. It is given the source of the Performer's native kernel.
-    peer: Callable[[Runtime, Path | None], Iterator[Setting]] | None = None
-    overrides: Sequence[str] = ()
+    peer: Peer | None = None
     #: The paper's networks on inputs that take seconds.
     on_a_cpu: Sequence[str] = ()
+    overrides: Sequence[str] = PAPER
+    job: str = "pet_performer"
     #: Whether the work is mostly that of networks.
     has_floor: bool = True
 
@@ -46,109 +43,49 @@ def _settings(shipped: Builder, tuned: Builder, label: str, runtime: Runtime, fp
             yield f"{precision}, {label}{', compiled' if compiled else ''}", tuned, chosen
 
 
-def _convolutional(build: Callable[..., workloads.Work], runtime: Runtime, _: Path | None) -> Iterator[Setting]:
+def _convolutional(package: str, build: Callable[..., workloads.Work]) -> Peer:
     shipped, tuned = (partial(build, channels_last=choice) for choice in (False, True))
-    return _settings(shipped, tuned, "channels-last", runtime, fp32_too=False)
+    return Peer(package, lambda runtime, _: _settings(shipped, tuned, "channels-last", runtime, fp32_too=False))
 
 
-def _performer(build: Callable[..., workloads.Work], runtime: Runtime, kernel_source: Path | None) -> Iterator[Setting]:
-    on_gpu = Device.choose(runtime).place.type == "cuda"
-    shipped = partial(build, tf32=False, kernel_source=kernel_source if on_gpu else None)
-    tuned = partial(build, tf32=on_gpu, kernel_source=kernel_source)
-    return _settings(shipped, tuned, "native kernel" if kernel_source else "no native kernel", runtime, fp32_too=True)
+def _performer(build: Callable[..., workloads.Work]) -> Peer:
+    def settings(runtime: Runtime, source: Path | None) -> Iterator[Setting]:
+        on_gpu = Device.choose(runtime).place.type == "cuda"
+        shipped = partial(build, tf32=False, kernel_source=source if on_gpu else None)
+        tuned = partial(build, tf32=on_gpu, kernel_source=source)
+        return _settings(shipped, tuned, "native kernel" if source else "no native kernel", runtime, fp32_too=True)
+
+    return Peer("performer_pytorch", settings)
 
 
 def _monai_sharding(runtime: Runtime, _: Path | None) -> Iterator[Setting]:
     yield "as shipped", partial(sharding.monai, threads=False, align_first=True), runtime
-    for threads in (False, True):
-        yield (
-            f"{'a thread a core' if threads else 'one scan at a time'}, no reorienting",
-            partial(sharding.monai, threads=threads, align_first=False),
-            runtime,
-        )
+    for threads, label in ((False, "one scan at a time"), (True, "a thread a core")):
+        yield f"{label}, no reorienting", partial(sharding.monai, threads=threads, align_first=False), runtime
 
 
-SMALL_VOLUMES = ("field_of_view.shape=48,48,48",)
-SMALL_IMAGES = ("vqgan.side=64", "vqgan.training.batch_size=2")
+VOLUMES, IMAGES = ["field_of_view.shape=48,48,48"], ["vqgan.side=64", "vqgan.training.batch_size=2"]
+#: With more layers, performer-pytorch needs over 16 GB.
+SEQUENCES = ["field_of_view.shape=128,128,64", "performer.network.layers=2"]
+#: The losses that the peers have.
+MSE_ALONE = ["augmentation.probability=0", *(f"pet_vqgan.loss.{x}=0" for x in ("spectral", "lpips", "adversarial"))]
+L1_ALONE = ["vqgan.loss.l1=1", "vqgan.loss.lpips=0", "vqgan.loss.adversarial=0"]
+_MONAI, _TAMING = _convolutional("monai", peers.vqgan3d_step), _convolutional("taming", peers.vqgan2d_step)
+_PATCHCORE = _convolutional("anomalib", oct_scoring.patchcore)
 
 #: Those without a peer run only when named. The GAN steps need LPIPS's weights.
 CONTESTS = {
-    "score": Contest(
-        "pet_performer",
-        workloads.score,
-        workloads.describe_score,
-        "monai",
-        partial(_convolutional, peers.score),
-        PAPER,
-        SMALL_VOLUMES,
-    ),
-    "performer_step": Contest(
-        "pet_performer",
-        workloads.performer_step,
-        workloads.describe_performer_step,
-        "performer_pytorch",
-        partial(_performer, peers.performer_step),
-        PAPER,
-        # With more layers, performer-pytorch needs over 16 GB.
-        ["field_of_view.shape=128,128,64", "performer.network.layers=2"],
-    ),
-    "scan": Contest(
-        "pet_performer",
-        workloads.scan,
-        workloads.describe_scan,
-        "performer_pytorch",
-        partial(_performer, peers.scan),
-        PAPER,
-        ["field_of_view.shape=64,64,64"],
-    ),
-    "vqgan3d_step": Contest(
-        "pet_performer",
-        workloads.vqgan3d_step,
-        workloads.describe_vqgan3d_step,
-        "monai",
-        partial(_convolutional, peers.vqgan3d_step),
-        [
-            *PAPER,
-            "augmentation.probability=0",
-            *(f"pet_vqgan.loss.{name}=0" for name in ("spectral", "lpips", "adversarial")),
-        ],
-        SMALL_VOLUMES,
-    ),
-    "vqgan2d_step": Contest(
-        "oct_vqgan",
-        workloads.vqgan2d_step,
-        workloads.describe_vqgan2d_step,
-        "taming",
-        partial(_convolutional, peers.vqgan2d_step),
-        ["vqgan.loss.l1=1", "vqgan.loss.lpips=0", "vqgan.loss.adversarial=0"],
-        SMALL_IMAGES,
-    ),
-    "shard": Contest("pet_performer", sharding.ours, sharding.describe, "monai", _monai_sharding, has_floor=False),
-    "oct_score": Contest(
-        "oct_features",
-        oct_scoring.ours,
-        oct_scoring.describe,
-        "anomalib",
-        partial(_convolutional, oct_scoring.patchcore),
-        has_floor=False,
-    ),
-    "tokenise": Contest("pet_performer", workloads.tokenise, workloads.describe_tokenise, on_a_cpu=SMALL_VOLUMES),
-    "vqgan3d_gan_step": Contest(
-        "pet_performer",
-        workloads.vqgan3d_step,
-        workloads.describe_vqgan3d_step,
-        overrides=PAPER,
-        on_a_cpu=SMALL_VOLUMES,
-    ),
-    "vqgan2d_gan_step": Contest(
-        "oct_vqgan",
-        workloads.vqgan2d_step,
-        workloads.describe_vqgan2d_step,
-        overrides=["vqgan.gan_warmup_share=0"],
-        on_a_cpu=SMALL_IMAGES,
-    ),
+    "score": Contest(workloads.score, _convolutional("monai", peers.score), VOLUMES),
+    "performer_step": Contest(workloads.performer_step, _performer(peers.performer_step), SEQUENCES),
+    "scan": Contest(workloads.scan, _performer(peers.scan), ["field_of_view.shape=64,64,64"]),
+    "vqgan3d_step": Contest(workloads.vqgan3d_step, _MONAI, VOLUMES, [*PAPER, *MSE_ALONE]),
+    "vqgan2d_step": Contest(workloads.vqgan2d_step, _TAMING, IMAGES, L1_ALONE, "oct_vqgan"),
+    "shard": Contest(sharding.ours, Peer("monai", _monai_sharding), overrides=(), has_floor=False),
+    "oct_score": Contest(oct_scoring.ours, _PATCHCORE, overrides=(), job="oct_features", has_floor=False),
+    "tokenise": Contest(workloads.tokenise, None, VOLUMES, overrides=()),
+    "vqgan3d_gan_step": Contest(workloads.vqgan3d_step, None, VOLUMES),
+    "vqgan2d_gan_step": Contest(workloads.vqgan2d_step, None, IMAGES, ["vqgan.gan_warmup_share=0"], "oct_vqgan"),
 }
-
 _SMALL = "size=small pet_vqgan.crop=null ct_vqgan.crop=null field_of_view.shape="
 #: Work at two sizes, ten times apart: first in tokens, then in samples.
 GROWTH = [

@@ -29,6 +29,7 @@ MATRIX_SIDE = {"cpu": 2048, "cuda": 8192}
 
 @dataclass(frozen=True)
 class Measurement:
+    work: str
     seconds: float
     peak_gib: float
     #: The work's matrix products and convolutions, at the rate of one large product.
@@ -71,8 +72,10 @@ def _floor_seconds(build: Builder, job: JobSettings, device: Device) -> float:
 def measure(build: Builder, job: JobSettings, runtime: Runtime, with_floor: bool = False) -> Measurement:
     warnings.simplefilter("ignore")
     device = Device.choose(runtime)
-    seconds = _median_seconds(build(job, device), device)
-    return Measurement(seconds, _peak_gib(device), _floor_seconds(build, job, device) if with_floor else None)
+    seconds = _median_seconds(work := build(job, device), device)
+    title, peak = work.title, _peak_gib(device)
+    del work
+    return Measurement(title, seconds, peak, _floor_seconds(build, job, device) if with_floor else None)
 
 
 def in_own_process(build: Builder, job: JobSettings, runtime: Runtime, with_floor: bool = False) -> Measurement:

@@ -72,7 +72,7 @@ def greedy_coreset(points: torch.Tensor, count: int) -> list[int]:
 def _patchcore(training: Sequence[BScan], device: Device) -> Scorer:
     model = patchcore_model(pretrained=True).to(device.place)
     model.training = True
-    for scan in training:
+    for scan in (scan for scan in training if scan.label == "normal"):
         with device.autocast():
             model(patchcore_input([scan.pixels], device.place))
     patches, model.training = torch.cat(model.embedding_store), False
@@ -96,11 +96,7 @@ def main(data: Path, models: Sequence[Path]) -> None:
     shifted = [with_fluid_from_elsewhere(scan.pixels, seed) for seed, scan in enumerate(normal)]
     print("AUROC     AUPRC  Best Dice")
     for model in [*models, None]:
-        score = (
-            Model(model).predictor.ready(device).predict
-            if model
-            else _patchcore([s for s in training if s.label == "normal"], device)
-        )
+        score = Model(model).predictor.ready(device).predict if model else _patchcore(training, device)
         area = auroc([score(scan).score for scan in validation], [scan.label == "lesions" for scan in validation])
         pixels = PooledPrecision()
         for scan in shifted:

@@ -27,10 +27,6 @@ def _scans() -> list[np.ndarray]:
     return [resize(phantom(seed, seed % 2 == 1)[0], SHAPE).astype(np.uint8) for seed in range(SCANS)]
 
 
-def describe(_: FeaturesJob) -> str:
-    return f"Score {SCANS} B-scans of {SHAPE[1]}x{SHAPE[0]}"
-
-
 def ours(job: FeaturesJob, device: Device) -> Work:
     predictor = FeaturesPredictor(job.model).ready(device)
     for buffer in predictor.memory.buffers():
@@ -42,7 +38,7 @@ def ours(job: FeaturesJob, device: Device) -> Work:
         with Progress("detect", len(cases), visible=False) as progress:
             assert not predict_each(predictor, cases, lambda *_: None, progress)
 
-    return Work.of(run)
+    return Work.of(run, title=f"Score {SCANS} B-scans of {SHAPE[1]}x{SHAPE[0]}")
 
 
 def patchcore_model(pretrained: bool) -> Any:
@@ -69,12 +65,9 @@ def patchcore(_: FeaturesJob, device: Device, channels_last: bool) -> Work:
     @torch.no_grad()
     def run() -> None:
         for first in range(0, len(scans), FeaturesPredictor.batch_size):
+            batch = patchcore_input(scans[first : first + FeaturesPredictor.batch_size], device.place)
             with device.autocast():
-                found = model(
-                    patchcore_input(scans[first : first + FeaturesPredictor.batch_size], device.place).to(
-                        memory_format=layout
-                    )
-                )
+                found = model(batch.to(memory_format=layout))
             F.interpolate(found.anomaly_map.float(), SHAPE, mode="bilinear").cpu()
 
     return Work.of(run)

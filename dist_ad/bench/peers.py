@@ -84,14 +84,9 @@ def taming_autoencoder(job: VqganJob) -> Any:
     from taming.modules.diffusionmodules.model import Decoder, Encoder
 
     settings, side = job.vqgan.network, job.vqgan.side
-    shape = {
-        "ch": settings.widths[0],
-        "ch_mult": [width // settings.widths[0] for width in settings.widths],
-        "num_res_blocks": settings.residual_blocks,
-        "attn_resolutions": [side // settings.stride],
-        "resolution": side,
-        "z_channels": settings.dimension,
-    }
+    shape = {"ch": settings.widths[0], "ch_mult": [width // settings.widths[0] for width in settings.widths]}
+    shape |= {"num_res_blocks": settings.residual_blocks, "attn_resolutions": [side // settings.stride]}
+    shape |= {"resolution": side, "z_channels": settings.dimension}
     with contextlib.redirect_stdout(io.StringIO()):
         parts = [part(in_channels=1, out_ch=1, double_z=False, **shape) for part in (Encoder, Decoder)]
     return nn.ModuleDict(dict(zip(("encoder", "decoder"), parts, strict=True)))

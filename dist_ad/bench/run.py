@@ -1,6 +1,5 @@
 """`dist-ad bench`: our code beside its peers, and at ten times the size."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,13 +11,11 @@ from rich.table import Table
 from dist_ad.bench.contests import CONTESTS, GROWTH, Contest, Setting
 from dist_ad.bench.measure import in_own_process
 from dist_ad.config.layers import runtime_of
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.launch.jobs import foreign_keys, load_job
 from dist_ad.networks.runtime import Device
 from dist_ad.pipeline import registry
 from dist_ad.pipeline.detector import JobSettings
-
-log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 FUSED = "fused kernels and CUDA graphs"
@@ -48,8 +45,7 @@ def _ours(name: str, job: JobSettings, with_floor: bool) -> Row:
     contest, device = CONTESTS[name], Device.choose(job.runtime)
     found = in_own_process(contest.ours, job, job.runtime, with_floor)
     log.info(f"{name}: ours ({device}): {found.seconds:.3f} s, {found.peak_gib:.1f} GiB")
-    row = {"name": name, "work": contest.describe(job), "device": device.place.type, "peer_seconds": None}
-    return row | vars(found)
+    return {"name": name, "device": device.place.type, "peer_seconds": None} | vars(found)
 
 
 def _compare(name: str, overrides: Sequence[str], kernel_source: Path | None) -> Row:
@@ -59,16 +55,15 @@ def _compare(name: str, overrides: Sequence[str], kernel_source: Path | None) ->
     if row["device"] == "cuda" and contest.has_floor:
         runtime = job.runtime.model_copy(update={"kernels": "fused", "cuda_graphs": True})
         row["fused_seconds"] = _seconds_of_each(f"{name}: ours", [(FUSED, contest.ours, runtime)], job).get(FUSED)
-    if contest.peer and not find_spec(contest.peer_package):
-        log.warning(f"{contest.peer_package} is not installed, so {name} has no peer. Install the 'bench' extra.")
+    if contest.peer and not find_spec(contest.peer.package):
+        log.warning(f"{contest.peer.package} is not installed, so {name} has no peer. Install the 'bench' extra.")
     elif contest.peer:
-        peer = _seconds_of_each(f"{name}: {contest.peer_package}", contest.peer(job.runtime, kernel_source), job)
+        peer = _seconds_of_each(
+            f"{name}: {contest.peer.package}", contest.peer.settings(job.runtime, kernel_source), job
+        )
     fastest = min(peer, key=peer.__getitem__, default=None)
-    return row | {
-        "peer_seconds": peer[fastest] if fastest else None,
-        "peer_settings": fastest,
-        "peer_shipped_seconds": peer.get("as shipped"),
-    }
+    row |= {"peer_seconds": peer[fastest] if fastest else None, "peer_settings": fastest}
+    return row | {"peer_shipped_seconds": peer.get("as shipped")}
 
 
 def bench(names: Sequence[str], overrides: Sequence[str], kernel_source: Path | None) -> Iterator[Row]:

@@ -23,10 +23,6 @@ SCANS = 4
 PET_GRID, CT_GRID = ((168, 168, 160), (4.07, 4.07, 5)), ((512, 512, 160), (0.98, 0.98, 5))
 
 
-def describe(_: PerformerJob) -> str:
-    return f"Shard {SCANS} NIfTI scans, PET {'x'.join(map(str, PET_GRID[0]))} and CT {'x'.join(map(str, CT_GRID[0]))}"
-
-
 def _scans() -> tempfile.TemporaryDirectory[str]:
     """With noise, so that they compress as real scans do."""
     scratch, scan, rng = tempfile.TemporaryDirectory(), phantom(0, 8, with_lesions=True), np.random.default_rng(0)
@@ -34,9 +30,7 @@ def _scans() -> tempfile.TemporaryDirectory[str]:
     for name, voxels, (shape, spacing) in (("SUV", scan.suv.voxels, PET_GRID), ("CT", scan.ct, CT_GRID)):
         affine = np.diag([-spacing[0], -spacing[1], spacing[2], 1])
         affine[:3, 3] = -affine[:3, :3] @ (np.array(shape) - 1) / 2
-        values = resample(
-            Volume(np.asarray(voxels), scan.suv.affine), Grid(shape, affine), 0 if name == "SUV" else -1000
-        )
+        values = resample(Volume(np.asarray(voxels), scan.suv.affine), Grid(shape, affine), -1000 * (name == "CT"))
         noise = rng.standard_normal(shape, np.float32)
         values = values * (1 + 0.1 * noise) if name == "SUV" else (values + 12 * noise).astype(np.int16)
         nib.save(nib.Nifti1Image(values, affine), first / f"{name}.nii.gz")
@@ -52,7 +46,8 @@ def ours(_job: PerformerJob, _device: Device) -> Work:
         source = Path(scratch.name, "raw")
         assert not shard(PET, source, find_cases(PET, source), Path(scratch.name, f"store{next(runs)}"))
 
-    return Work.of(run)
+    pet, ct = ("x".join(map(str, shape)) for shape, _ in (PET_GRID, CT_GRID))
+    return Work.of(run, title=f"Shard {SCANS} NIfTI scans, PET {pet} and CT {ct}")
 
 
 def monai(_job: PerformerJob, _device: Device, threads: bool, align_first: bool) -> Work:

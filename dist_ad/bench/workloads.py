@@ -38,10 +38,19 @@ class Work:
     warm_up: Callable[[], object]
     #: For work that would take hours: `run` stands for this many calls.
     times: int = 1
+    title: str = ""
 
     @classmethod
-    def of(cls, run: Callable[[], object], times: int = 1) -> Self:
-        return cls(run, run, times)
+    def of(cls, run: Callable[[], object], times: int = 1, title: str = "") -> Self:
+        return cls(run, run, times, title)
+
+
+def _shape(job: PerformerJob) -> str:
+    return "x".join(map(str, job.field_of_view.shape))
+
+
+def _sequence(job: PerformerJob) -> str:
+    return f"{math.prod(job.model.token_grid):,} tokens, {job.performer.network.layers} layers"
 
 
 def random_tokens(job: PerformerJob, count: int, device: Device) -> Tensor:
@@ -64,14 +73,13 @@ def scoring_work(job: PerformerJob, device: Device, decode: Callable[[Tensor], T
         samples = samples if sequences == len(tokens) else samples[:1].repeat(len(tokens), 1, 1)
         score_samples(samples, suv, job.score, job.intensity, device)
 
-    return Work(lambda: run(len(tokens)), lambda: run(min(2, len(tokens))))
+    title = f"{job.sampling.sequences}x{job.sampling.decodes} decodes + KDE, {_shape(job)}"
+    return Work(lambda: run(len(tokens)), lambda: run(min(2, len(tokens))), title=title)
 
 
 def score(job: PerformerJob, device: Device) -> Work:
-    vqgan = device.prepare(Vqgan3d(job.pet_vqgan.network)).eval()
-    return scoring_work(
-        job, device, lambda tokens: reconstruct(vqgan, tokens, range(len(tokens)), job.sampling.decodes)
-    )
+    vqgan, decodes = device.prepare(Vqgan3d(job.pet_vqgan.network)).eval(), job.sampling.decodes
+    return scoring_work(job, device, lambda tokens: reconstruct(vqgan, tokens, range(len(tokens)), decodes))
 
 
 def _predictor_and_scan(job: PerformerJob, device: Device) -> tuple[PerformerPredictor, Tensor, Tensor]:
@@ -90,13 +98,15 @@ def scan(job: PerformerJob, device: Device) -> Work:
         predictor.sampling = job.sampling.model_copy(update={"mark_below": below, "sequences": sequences})
         predictor.score(suv, ct)
 
+    title = f"One scan healed {job.sampling.sequences} times, {_shape(job)}, {_sequence(job)}"
     # The first whole run compiles what is left, and the median leaves it out.
-    return Work(lambda: run(job.sampling.sequences), lambda: run(min(2, job.sampling.sequences)))
+    return Work(lambda: run(job.sampling.sequences), lambda: run(min(2, job.sampling.sequences)), title=title)
 
 
 def tokenise(job: PerformerJob, device: Device) -> Work:
     predictor, suv, ct = _predictor_and_scan(job, device)
-    return Work.of(torch.no_grad()(device.autocast()(lambda: predictor.tokenise(suv, ct))))
+    run = torch.no_grad()(device.autocast()(lambda: predictor.tokenise(suv, ct)))
+    return Work.of(run, title=f"Tokenise PET and CT, {_shape(job)}")
 
 
 def task_of(job: JobSettings, name: str, total_steps: int = TOTAL_STEPS) -> Task:
@@ -105,68 +115,36 @@ def task_of(job: JobSettings, name: str, total_steps: int = TOTAL_STEPS) -> Task
     return cast(TrainingStage, stages(job)[name]).task(context, total_steps)
 
 
-def _training(job: JobSettings, task: Task, training: Training, batch: Batch, device: Device) -> Work:
-    engine, steps = build_engine(job.engine, task, training, device, None), itertools.count()
+def _training(job: JobSettings, name: str, training: Training, batch: Batch, device: Device, title: str) -> Work:
+    engine, steps = build_engine(job.engine, task_of(job, name), training, device, None), itertools.count()
 
     def run() -> dict[str, Tensor]:
         draws = global_batch(job.seed, training.batch_size, training.batch_size, step := next(steps))
         return take_step(engine, [(batch, draws)], step, TOTAL_STEPS)
 
-    return Work.of(run)
+    return Work.of(run, title=title)
 
 
 def performer_step(job: PerformerJob, device: Device) -> Work:
     training = job.performer.training
     batch = {channel: random_tokens(job, training.batch_size, device).flatten(1) for channel in ("pet", "ct")}
-    return _training(job, task_of(job, "performer"), training, batch, device)
+    return _training(job, "performer", training, batch, device, f"Performer + CT training step, {_sequence(job)}")
 
 
 def vqgan3d_step(job: PerformerJob, device: Device) -> Work:
     training = job.pet_vqgan.training
     batch = {"pet": random_volumes(job, training.batch_size, device).half()}
-    return _training(job, task_of(job, "pet_vqgan"), training, batch, device)
+    kind = "VQ-GAN" if job.pet_vqgan.loss.adversarial else "VQ-VAE"
+    title = f"3D {kind} training step, batch {training.batch_size}, {_shape(job)}"
+    return _training(job, "pet_vqgan", training, batch, device, title)
 
 
 def vqgan2d_step(job: VqganJob, device: Device) -> Work:
     side, training = job.vqgan.side, job.vqgan.training
-    image, positive = torch.randint(
-        256, (2, training.batch_size, 1, side, side), dtype=torch.uint8, device=device.place
-    )
+    image, positive = torch.randint(256, (2, training.batch_size, 1, side, side), device=device.place).byte()
     roi = torch.zeros_like(image, dtype=torch.bool)
     roi[:, :, side // 3 : 2 * side // 3] = True
     batch = {"image": image, "roi": roi, "positive": positive, "positive_roi": roi}
-    return _training(job, task_of(job, "vqgan"), training, batch, device)
-
-
-def _shape(job: PerformerJob) -> str:
-    return "x".join(map(str, job.field_of_view.shape))
-
-
-def _sequence(job: PerformerJob) -> str:
-    return f"{math.prod(job.model.token_grid):,} tokens, {job.performer.network.layers} layers"
-
-
-def describe_score(job: PerformerJob) -> str:
-    return f"{job.sampling.sequences}x{job.sampling.decodes} decodes + KDE, {_shape(job)}"
-
-
-def describe_scan(job: PerformerJob) -> str:
-    return f"One scan healed {job.sampling.sequences} times, {_shape(job)}, {_sequence(job)}"
-
-
-def describe_tokenise(job: PerformerJob) -> str:
-    return f"Tokenise PET and CT, {_shape(job)}"
-
-
-def describe_performer_step(job: PerformerJob) -> str:
-    return f"Performer + CT training step, {_sequence(job)}"
-
-
-def describe_vqgan3d_step(job: PerformerJob) -> str:
-    kind = "VQ-GAN" if job.pet_vqgan.loss.adversarial else "VQ-VAE"
-    return f"3D {kind} training step, batch {job.pet_vqgan.training.batch_size}, {_shape(job)}"
-
-
-def describe_vqgan2d_step(job: VqganJob) -> str:
     kind = "VQ-GAN" if job.vqgan.loss.adversarial else "encoder + decoder"
-    return f"2D {kind} training step, {job.vqgan.training.batch_size} triplets of {job.vqgan.side}x{job.vqgan.side}"
+    title = f"2D {kind} training step, {training.batch_size} triplets of {side}x{side}"
+    return _training(job, "vqgan", training, batch, device, title)

@@ -9,6 +9,7 @@ from dist_ad.comparison.figures import figures
 from dist_ad.comparison.runs import read_runs
 from dist_ad.errors import UserError
 from dist_ad.files import write_csv
+from dist_ad.progress import aligned
 from dist_ad.report.page import render
 
 TITLE = "Comparison of runs"
@@ -52,5 +53,4 @@ def compare(folders: Sequence[Path], page: Path) -> str:
     write_csv(numbers, list(rows[0]), rows)
     render("comparison.html.jinja", page, title=TITLE, tables=tables, data=data, figures=figures(runs))
     lines = [["", *own.values()], *([row["run"], *(_cell(row, key)[0] for key in own)] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return aligned(lines)

@@ -1,18 +1,15 @@
 """Reads what finished runs have published."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.files import RESULTS_MARKER, read_json
 from dist_ad.pipeline import registry, upgrade
 from dist_ad.pipeline.modality import AnyModality
-
-log = logging.getLogger(__name__)
 
 #: Each validation figure's key in a model's `calibration`.
 CALIBRATED = {"dice": "validation_dice", "auroc": "auroc", "pooled_dice": "dice"}
@@ -66,7 +63,5 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     uses = Counter(label for label, _ in found)
     runs = [_read(label if uses[label] == 1 else str(folder), folder) for label, folder in found]
     if len(titles := sorted({run.modality.title for run in runs})) != 1:
-        raise UserError(
-            f"{' and '.join(titles)} runs cannot be compared." if runs else "None of these runs is finished."
-        )
+        raise UserError(f"{' and '.join(titles)} runs cannot be compared." if runs else "None of them is finished.")
     return runs

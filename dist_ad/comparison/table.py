@@ -6,16 +6,10 @@ from typing import Any
 from dist_ad.comparison.runs import Run
 from dist_ad.evaluation.intervals import Difference, paired_auroc, paired_t_test
 
-TITLES = {
-    "dice": "Dice",
-    "best_dice_upper_bound": "Best Dice (upper bound)",
-    "miou": "mIoU",
-    **dict.fromkeys(("auprc", "pixel_ap"), "AUPRC"),
-    "false_alarms_per_scan": "False positives per scan",
-    "auroc": "Scan AUROC",
-}
+TITLES = {"dice": "Dice", "best_dice_upper_bound": "Best Dice (upper bound)", "miou": "mIoU", "auroc": "Scan AUROC"}
+TITLES |= {"auprc": "AUPRC", "pixel_ap": "AUPRC", "false_alarms_per_scan": "False positives per scan"}
 VALIDATION_COLUMNS = {"dice": "Dice", "auroc": "AUROC", "pooled_dice": "pooled Dice"}
-REFERENCES = ("previous", "last")
+REFERENCES, ENDINGS = ("previous", "last"), ("", "_low", "_high", "_p")
 
 
 def main_figure(runs: Sequence[Run]) -> str:
@@ -64,8 +58,6 @@ def rows(runs: Sequence[Run]) -> list[dict[str, Any]]:
         for figure in paired_figures(runs):
             for name, other in zip(REFERENCES, (runs[max(0, number - 1)], runs[-1]), strict=True):
                 values = _difference(run, other, figure) or [None] * 4
-                row |= dict(
-                    zip((f"{figure}_minus_{name}{end}" for end in ("", "_low", "_high", "_p")), values, strict=True)
-                )
+                row |= {f"{figure}_minus_{name}{end}": x for end, x in zip(ENDINGS, values, strict=True)}
         table.append(row)
     return table

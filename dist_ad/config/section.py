@@ -26,6 +26,6 @@ class Section(BaseModel):
     )
 
     @classmethod
-    def of(cls, other: BaseModel) -> Self:
-        """From the settings of the same names in `other`."""
-        return cls(**{name: getattr(other, name) for name in cls.model_fields})
+    def of(cls, other: BaseModel, **own: object) -> Self:
+        """What `own` does not give comes from the settings of the same names in `other`."""
+        return cls(**{name: getattr(other, name) for name in cls.model_fields if name not in own}, **own)

@@ -37,7 +37,7 @@ class Baseline(Section):
     network: BaselineNetwork = BaselineNetwork()
     #: The scale of the VAE's Laplace likelihood. A larger one gives the prior more weight.
     vae_scale: PositiveFloat = 1
-    #: f-AnoGAN trains its GAN for this share of the steps, and then its encoder.
+    #: f-AnoGAN trains its GAN for this fraction of the steps, and then its encoder.
     gan_share: float = Field(0.6, gt=0, lt=1)
     training: Training
 

@@ -28,9 +28,8 @@ class Part:
     def parse(cls, text: str) -> Self:
         if text.lower() == "slurm":
             try:
-                own, first, last, step, count = (
-                    int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "MIN", "MAX", "STEP", "COUNT")
-                )
+                names = "ID", "MIN", "MAX", "STEP", "COUNT"
+                own, first, last, step, count = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in names)
             except KeyError as error:
                 raise UserError("--part slurm works inside a job array, such as sbatch --array=1-8.") from error
             if last != first + step * (count - 1):

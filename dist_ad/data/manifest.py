@@ -2,11 +2,9 @@
 
 import csv
 import io
-import logging
 import math
 import os
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +12,11 @@ from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from unicodedata import normalize
 
 from dist_ad.data.case import Label
 from dist_ad.data.splits import SPLIT_WORDS
-from dist_ad.errors import UserError, reading
-
-log = logging.getLogger(__name__)
+from dist_ad.errors import UserError, log, reading
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 MAX_BYTES = 256 << 20
@@ -61,7 +58,7 @@ class Columns:
 
 def plain_id(text: str) -> str | None:
     """A spreadsheet may turn 007 into 7 or 7.0 in some rows only."""
-    text = unicodedata.normalize("NFC", text).strip().casefold()
+    text = normalize("NFC", text).strip().casefold()
     return (number[1] if (number := re.fullmatch(r"0*(\d+)([.,]0+)?", text)) else text) or None
 
 
@@ -82,14 +79,12 @@ class Row:
             return None
         text = os.path.expanduser(self.cells[column].replace("\\", "/"))  # noqa: PTH111
         # macOS and other systems spell accents differently.
-        spellings = [
-            self.manifest.parent / s for s in (text, *(unicodedata.normalize(f, text) for f in ("NFC", "NFD")))
-        ]
+        spellings = [self.manifest.parent / s for s in (text, normalize("NFC", text), normalize("NFD", text))]
         return Path(os.path.normpath(next(filter(os.path.exists, spellings), spellings[0])))
 
     def relative(self, column: str) -> Path:
         """The path as it is written, without its root."""
-        parts = Path(unicodedata.normalize("NFC", self.cells[column]).replace("\\", "/")).parts
+        parts = Path(normalize("NFC", self.cells[column]).replace("\\", "/")).parts
         return Path(*(part for part in parts if part not in ("/", "..", "~")))
 
     def moment(self, column: str) -> str | None:
@@ -102,10 +97,9 @@ class Row:
             return text.partition(".")[0]
         try:
             # Two defaults show whether the text has a date, and two orders whether that is plain.
+            days = datetime(1901, 1, 1), datetime(1902, 1, 1)
             orders = (False,) if re.match(r"\d{4}\D", text) else (False, True)
-            found = {
-                parse(text, default=datetime(y, 1, 1), ignoretz=True, dayfirst=d) for y in (1901, 1902) for d in orders
-            }
+            found = {parse(text, default=day, ignoretz=True, dayfirst=order) for day in days for order in orders}
         except (ValueError, OverflowError):
             found = set()
         if not found or ":" not in text:
@@ -122,7 +116,7 @@ class Row:
         if (text := self.cells.get(column)) is None:
             return None
         unit = column.rpartition("_")[2]
-        digits = re.sub(r"[\s']", "", unicodedata.normalize("NFKC", text).lower()).removesuffix(unit)
+        digits = re.sub(r"[\s']", "", normalize("NFKC", text).lower()).removesuffix(unit)
         if unit in ("mbq", "s") and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
             raise self.error(f"the {column} '{text}' may have decimals or thousands. Write it like 1200 or 350.5.")
         # Of two different marks, the first is for thousands.
@@ -201,9 +195,8 @@ def read_manifest(path: Path, wanted: Columns, *, report: bool = False) -> list[
     for column in filter(None, columns):
         if len(titles := [title for title, other in zip(header, columns, strict=True) if other == column]) > 1:
             raise UserError(f"{path}: the columns {' and '.join(titles)} both mean '{column}'. Rename or remove one.")
-    if report and (
-        unused := [title for title, column in zip(header, columns, strict=True) if title.strip() and not column]
-    ):
+    unused = [title for title, column in zip(header, columns, strict=True) if title.strip() and not column]
+    if report and unused:
         log.info(f"{path.name}: these columns are not used: {', '.join(unused)}")
     rows = []
     for line, texts in enumerate(body, header_line + 1):

@@ -17,7 +17,7 @@ class Draw:
     seed: int
     #: Its place in the global batch.
     slot: int = 0
-    #: Its share of the step's loss; 0 for a filler that only keeps a rank in step with the others.
+    #: Its fraction of the step's loss; 0 for a filler that only keeps a rank in step with the others.
     weight: float = 1.0
 
 
@@ -39,9 +39,9 @@ def global_batch(seed: int, samples: int, batch_size: int, step: int) -> list[Dr
 
 def accumulation(batch_size: int, ranks: int, most: int | None) -> tuple[int, int]:
     """The size and number of a step's micro-batches. Every rank takes equally many, or a collective would hang."""
-    largest_share = -(-batch_size // ranks)
-    size = min(most or largest_share, largest_share)
-    return size, -(-largest_share // size)
+    largest_part = -(-batch_size // ranks)
+    size = min(most or largest_part, largest_part)
+    return size, -(-largest_part // size)
 
 
 def micro_batches(batch: list[Draw], rank: int, ranks: int, most: int | None) -> list[list[Draw]]:

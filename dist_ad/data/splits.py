@@ -1,6 +1,5 @@
 """Training, validation and test sets that share no patient."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +9,8 @@ from typing import Any, Generic
 from dist_ad.config.data import Data
 from dist_ad.data.case import C
 from dist_ad.data.store import Store
-from dist_ad.errors import UserError, refuse_or_skip
+from dist_ad.errors import UserError, log, refuse_or_skip
 from dist_ad.files import digest, read_json, replacing, write_csv, write_json
-
-log = logging.getLogger(__name__)
 
 MOST_NAMED = 20
 SPLITS = ("train", "val", "test")
@@ -21,10 +18,10 @@ SPLIT_WORDS = {split: split for split in SPLITS} | {"training": "train", "testin
 SPLIT_WORDS |= dict.fromkeys(("valid", "validation"), "val")
 
 
-def _carve(pool: list[C], shares: dict[str, float]) -> dict[str, list[C]]:
-    """Give each named split its share of the patients, and training the rest."""
+def _carve(pool: list[C], fractions: dict[str, float]) -> dict[str, list[C]]:
+    """Give each named split its fraction of the patients, and training the rest."""
     patients = sorted({case.patient for case in pool}, key=digest)
-    counts = {split: max(1, round(share * len(patients))) for split, share in shares.items() if share}
+    counts = {split: max(1, round(part * len(patients))) for split, part in fractions.items() if part}
     if sum(counts.values()) >= len(patients):
         raise UserError(
             f"{len(patients)} patient(s) are too few to divide among train, {', '.join(counts)}. "
@@ -35,18 +32,18 @@ def _carve(pool: list[C], shares: dict[str, float]) -> dict[str, list[C]]:
     return {split: [c for c in pool if destination.get(c.patient, "train") == split] for split in ("train", *counts)}
 
 
-def assign_splits(cases: Sequence[C], val_share: float, test_share: float) -> dict[str, list[C]]:
+def assign_splits(cases: Sequence[C], val_fraction: float, test_fraction: float) -> dict[str, list[C]]:
     splits = {split: [case for case in cases if case.split == split] for split in SPLITS}
     loose = [case for case in cases if case.split is None]
     if len(loose) == len(cases):
-        splits |= _carve(loose, {"val": val_share, "test": test_share})
+        splits |= _carve(loose, {"val": val_fraction, "test": test_fraction})
     elif loose:
         raise UserError(f"{loose[0].name} lies outside the train, val and test folders, or its row has no split.")
     elif not splits["train"]:
         raise UserError(f"All scans lie in folders named val or test (as {cases[0].name} does), and none in train.")
     elif not splits["val"]:
         splits["train"] = _without_held_out(splits["train"], splits["test"])
-        splits |= _carve(splits["train"], {"val": val_share})
+        splits |= _carve(splits["train"], {"val": val_fraction})
     splits["train"] = _without_held_out(splits["train"], splits["val"] + splits["test"])
     # Thresholds are set on validation scans, so these must not be test scans either.
     splits["val"] = _without_held_out(splits["val"], splits["test"], "validation")

@@ -37,10 +37,8 @@ def _for_viewers(record: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     axes = [{"name": name, "type": "space", "unit": "millimeter"} for name in names]
     scale = [{"type": "scale", "scale": np.linalg.norm(np.array(record["affine"])[:3, :3], axis=0).tolist()}]
-    images = [
-        {"name": n, "axes": axes, "datasets": [{"path": n, "coordinateTransformations": scale}]}
-        for n in record["arrays"]
-    ]
+    datasets = {name: [{"path": name, "coordinateTransformations": scale}] for name in record["arrays"]}
+    images = [{"name": name, "axes": axes, "datasets": own} for name, own in datasets.items()]
     return {"ome": {"version": "0.5", "multiscales": images}}
 
 

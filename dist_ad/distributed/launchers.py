@@ -32,9 +32,7 @@ def _from_mpi(started: int) -> tuple[dict[str, str], int]:
         raise UserError(f"mpirun needs mpi4py and an MPI library: install the 'mpi' extra. ({error})") from error
     everyone = MPI.COMM_WORLD
     if everyone.size != started:
-        raise UserError(
-            f"mpirun started {started} ranks, and mpi4py sees {everyone.size}: they come from different MPI libraries."
-        )
+        raise UserError(f"mpirun started {started} ranks, and mpi4py sees {everyone.size}: their MPI libraries differ.")
     hosts = everyone.allgather(socket.gethostname())
     own = hosts[everyone.rank]
     host, port = everyone.bcast((own if len(set(hosts)) > 1 else LOOPBACK, free_port()))
@@ -66,9 +64,7 @@ def _from_srun(size: int, folder: Path) -> tuple[dict[str, str], int]:
     # Listing the folder, unlike asking for the file, gets past a network file system's cache of missing names.
     while file not in folder.glob(".meeting-*"):
         if time.monotonic() > deadline:
-            raise UserError(
-                f"Rank {rank} has seen no sign of rank 0. Is {folder} on a file system that all nodes share?"
-            )
+            raise UserError(f"Rank {rank} has seen no sign of rank 0. Do all nodes share {folder}?")
         time.sleep(0.1)
     host, port = read_json(file)
     threads = int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
@@ -86,9 +82,8 @@ def find_rank(meeting_folder: Path) -> int | None:
     """Set RANK, WORLD_SIZE and the rest. Returns the threads that suit this rank, unless the launcher has said."""
     environment, threads = os.environ, None
     # mpirun inside a SLURM job inherits the job's variables, so its own come first.
-    by_mpirun = environment.get("OMPI_COMM_WORLD_SIZE") or (
-        "MPI_LOCALNRANKS" in environment and environment["PMI_SIZE"]
-    )
+    by_mpich = "MPI_LOCALNRANKS" in environment and environment["PMI_SIZE"]
+    by_mpirun = environment.get("OMPI_COMM_WORLD_SIZE") or by_mpich
     if "RANK" in environment and "WORLD_SIZE" in environment:
         found: dict[str, str] = {}
     elif by_mpirun:

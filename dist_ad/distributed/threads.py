@@ -1,7 +1,6 @@
 """Work on many cases over this machine's cores."""
 
 import ctypes
-import logging
 import multiprocessing
 import os
 import signal
@@ -10,15 +9,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 from dist_ad.distributed import stop
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.progress import Progress
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -81,12 +79,6 @@ def _serve_parent() -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _pool(workers: int, in_processes: bool) -> Executor:
-    if in_processes:
-        return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _serve_parent)
-    return helpers(workers)
-
-
 def _alone(function: Callable[[], Sequence[str] | None]) -> Sequence[str] | None:
     with threadpool_limits(1, "blas"):
         return function()
@@ -101,16 +93,13 @@ def for_each(
     """
     failures, workers = {}, workers or min(cores(), MOST_WORKERS)
     in_processes = apart and workers > 1 and len(work) >= CASES_WORTH_A_PROCESS * workers
-    pool = _pool(workers, in_processes)
+    spawn = multiprocessing.get_context("spawn")
+    pool: Executor = ProcessPoolExecutor(workers, spawn, _serve_parent) if in_processes else helpers(workers)
     try:
         # The workers fill the cores, so a matrix product must not start more threads.
-        with (
-            threadpool_limits(1 if min(workers, len(work)) > 1 else None, "blas"),
-            Progress(title, len(work)) as progress,
-        ):
-            results = {
-                case: pool.submit(_alone, job) if in_processes else pool.submit(job) for case, job in work.items()
-            }
+        most_threads = 1 if min(workers, len(work)) > 1 else None
+        with threadpool_limits(most_threads, "blas"), Progress(title, len(work)) as progress:
+            results = {case: pool.submit(partial(_alone, job) if in_processes else job) for case, job in work.items()}
             for case, result in stop.between(results.items()):
                 try:
                     for warning in result.result() or ():

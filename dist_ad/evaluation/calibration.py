@@ -30,9 +30,8 @@ def by_specificity(normal_scores: Sequence[float], specificity: float) -> float:
 def by_youden(normal_scores: Sequence[float], abnormal_scores: Sequence[float]) -> float:
     """The most sensitivity plus specificity, midway between the two scores on either side of it."""
     levels = np.unique([*normal_scores, *abnormal_scores])
-    specificity, missed = (
-        np.searchsorted(np.sort(s), levels, "right") / len(s) for s in (normal_scores, abnormal_scores)
-    )
+    groups = normal_scores, abnormal_scores
+    specificity, missed = (np.searchsorted(np.sort(scores), levels, "right") / len(scores) for scores in groups)
     best = int((specificity - missed).argmax())
     return float(levels[best : best + 2].mean())
 

@@ -93,11 +93,8 @@ def case_figures(cases: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """What every modality reports of its labelled cases, each with its patient, abnormal, score and dice."""
     scores, abnormal, patients = ([case[key] for case in cases] for key in ("score", "abnormal", "patient"))
     dices, owners = ([case[key] for case in cases if case["dice"] is not None] for key in ("dice", "patient"))
-    return {
-        "auroc": auroc(scores, abnormal),
-        "auroc_interval": auroc_interval(scores, abnormal, patients),
-        **ratio_figures("dice", dices, [1] * len(dices), owners),
-    }
+    figures = {"auroc": auroc(scores, abnormal), "auroc_interval": auroc_interval(scores, abnormal, patients)}
+    return figures | ratio_figures("dice", dices, [1] * len(dices), owners)
 
 
 def with_numbered_patients(cases: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -88,6 +88,6 @@ class PooledPrecision:
         values = 2 * hits / (flagged + hits[-1]).clip(min=1)
         return float(values.max()), self._lowest_score(len(values) - 1 - int(values.argmax()))
 
-    def level_above(self, share: float) -> float:
-        """The lowest threshold that at least this share of the scores lie under."""
-        return self._lowest_score(int(np.searchsorted(self._all.cumsum(), share * self._all.sum())) + 1)
+    def level_above(self, fraction: float) -> float:
+        """The lowest threshold that at least this fraction of the scores lie under."""
+        return self._lowest_score(int(np.searchsorted(self._all.cumsum(), fraction * self._all.sum())) + 1)

@@ -1,6 +1,5 @@
 """Reading DICOM files, and grouping them into series."""
 
-import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -13,26 +12,18 @@ from pydicom.dataset import Dataset
 from pydicom.misc import is_dicom
 from pydicom.uid import JPEG2000TransferSyntaxes, JPEGLSTransferSyntaxes
 
-from dist_ad.errors import UserError, reading
+from dist_ad.errors import UserError, log, reading
 from dist_ad.progress import Progress
 
-log = logging.getLogger(__name__)
 # Both quote odd values in their warnings, and those may be names or birth dates.
 warnings.filterwarnings("ignore", module="pydicom|highdicom")
 
 MANY_FILES = 5000
 IMAGES, MASKS = ("PT", "CT"), ("RTSTRUCT", "SEG")
-_SERIES_TAGS = [
-    *("SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "FrameOfReferenceUID", "PatientID", "SeriesNumber"),
-    *("SeriesDate", "StudyDate", "Modality", "ImageType", "CorrectedImage", "AttenuationCorrected", "Units"),
-    *(
-        "ReferencedSeriesSequence",
-        "ReferencedFrameOfReferenceSequence",
-        "SOPClassUID",
-        "ManufacturerModelName",
-        "SeriesType",
-    ),
-]
+_SERIES_TAGS = ["SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "SOPClassUID", "FrameOfReferenceUID"]
+_SERIES_TAGS += ["PatientID", "SeriesNumber", "SeriesDate", "StudyDate", "Modality", "ManufacturerModelName"]
+_SERIES_TAGS += ["ImageType", "SeriesType", "CorrectedImage", "AttenuationCorrected", "Units"]
+_SERIES_TAGS += ["ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"]
 #: The ManufacturerModelName of the files that we write.
 OUR_NAME = "dist_ad"
 #: Screen captures, such as dose reports and fused views, which carry the modality of their study.
@@ -99,9 +90,7 @@ def frame_headers(dataset: Dataset) -> Iterator[Dataset]:
 def _is_wanted(header: Dataset) -> bool:
     is_picture = str(header.get("SOPClassUID", "")).startswith(_SECONDARY_CAPTURE)
     lists = [header.get(keyword) or () for keyword in ("ImageType", "SeriesType")]
-    is_projection = any(
-        kind in kinds for kinds in lists for kind in ("LOCALIZER", "MIP", "REPROJECTION", "SCREEN SAVE")
-    )
+    is_projection = any(kind in own for own in lists for kind in ("LOCALIZER", "MIP", "REPROJECTION", "SCREEN SAVE"))
     return header.get("Modality") in (*IMAGES, *MASKS) and not is_picture and not is_projection
 
 

@@ -13,7 +13,7 @@ from dist_ad.imaging.dicom_volume import LPS_TO_RAS
 from dist_ad.imaging.structures import UnclearMask, is_lesion
 from dist_ad.imaging.volume import Grid, Volume, check_size, transform
 
-#: How far a contour may lie from a slice, as a share of the slice spacing.
+#: How far a contour may lie from a slice, as a fraction of the slice spacing.
 PLANE_TOLERANCE = 0.25
 #: A voxel's centre this near a contour, in voxels, lies on it.
 ON_PATH = 2e-3
@@ -21,20 +21,15 @@ AROUND = [ON_PATH * np.array([np.cos(angle), np.sin(angle)]) for angle in np.pi 
 
 
 def frames_of(header: Dataset) -> set[str]:
-    return {
-        str(item.get("FrameOfReferenceUID")) for item in (header, *header.get("ReferencedFrameOfReferenceSequence", []))
-    }
+    items = header, *header.get("ReferencedFrameOfReferenceSequence", [])
+    return {str(item.get("FrameOfReferenceUID")) for item in items}
 
 
 def referenced_series(header: Dataset) -> set[str]:
-    studies = [
-        s for f in header.get("ReferencedFrameOfReferenceSequence", []) for s in f.get("RTReferencedStudySequence", [])
-    ]
-    items = [
-        *header.get("ReferencedSeriesSequence", []),
-        *(s for one in studies for s in one.get("RTReferencedSeriesSequence", [])),
-    ]
-    return {str(item.get("SeriesInstanceUID")) for item in items}
+    frames = header.get("ReferencedFrameOfReferenceSequence", [])
+    studies = [study for frame in frames for study in frame.get("RTReferencedStudySequence", [])]
+    items = [series for study in studies for series in study.get("RTReferencedSeriesSequence", [])]
+    return {str(item.get("SeriesInstanceUID")) for item in (*header.get("ReferencedSeriesSequence", []), *items)}
 
 
 def _choose(path: Path, structures: Mapping[int, tuple[str, str]], wanted: Sequence[str]) -> list[int]:
@@ -47,9 +42,7 @@ def _choose(path: Path, structures: Mapping[int, tuple[str, str]], wanted: Seque
         return [number for number, name in names.items() if name in map(str.casefold, wanted)]
     said = {number: is_lesion(" ".join(words)) for number, words in structures.items()}
     if not (chosen := [number for number, answer in said.items() if answer or (answer is None and len(said) == 1)]):
-        raise UnclearMask(
-            f"Which of the structures in {path} are lesions: {listed}? Name them in a manifest's 'structures'."
-        )
+        raise UnclearMask(f"Which structures in {path} are lesions: {listed}? Name them in a manifest's 'structures'.")
     return chosen
 
 
@@ -78,9 +71,7 @@ def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
         if not 0 <= plane < grid.shape[2]:
             continue
         if abs(points[:, 2] - plane).max() > PLANE_TOLERANCE:
-            raise UnclearMask(
-                f"The contours in {path} do not lie on the slices. Add the series that they were drawn on."
-            )
+            raise UnclearMask(f"The contours in {path} do not lie on the slices. Add the series they were drawn on.")
         by_plane[plane].append((kind.endswith("XOR"), points[:, :2]))
     for plane, own in by_plane.items():
         drawn: list[np.ndarray] = []
@@ -88,22 +79,18 @@ def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
         for exclusive, inside, on_path in sorted(filled, key=lambda one: -one[1].sum()):
             # A contour inside another is a hole. Contours that only overlap add up, unless their type says otherwise.
             is_nested = any((outer >= inside).all() and (outer > inside).any() for outer in drawn)
-            mask[..., plane] = (
-                mask[..., plane] ^ inside if exclusive or is_nested else mask[..., plane] | inside
-            ) | on_path
+            combine = np.logical_xor if exclusive or is_nested else np.logical_or
+            mask[..., plane] = combine(mask[..., plane], inside) | on_path
             drawn.append(inside)
     return mask
 
 
 def _read_contours(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[str]) -> tuple[Volume, dict[str, bool]]:
-    kinds = {
-        int(o.ReferencedROINumber): o.get("RTROIInterpretedType") for o in dataset.get("RTROIObservationsSequence", [])
-    }
+    observations = dataset.get("RTROIObservationsSequence", [])
+    kinds = {int(one.ReferencedROINumber): str(one.get("RTROIInterpretedType") or "") for one in observations}
     contours = {int(roi.ReferencedROINumber): roi.get("ContourSequence", []) for roi in dataset.ROIContourSequence}
-    structures = {
-        int(s.ROINumber): (str(s.ROIName), str(kinds.get(int(s.ROINumber)) or ""))
-        for s in dataset.StructureSetROISequence
-    }
+    names = {int(roi.ROINumber): str(roi.ROIName) for roi in dataset.StructureSetROISequence}
+    structures = {number: (name, kinds.get(number, "")) for number, name in names.items()}
     chosen, mask = _choose(path, structures, wanted), np.zeros(grid.shape, bool)
     for number in chosen:
         mask |= _fill(contours.get(number, []), grid, path)
@@ -117,9 +104,8 @@ def _state_spacing(dataset: Dataset, grid: Grid) -> None:
     """Empty frames are left out, so without this the gap between two lesions could pass for a slice's thickness."""
     for shared in dataset.get("SharedFunctionalGroupsSequence", []):
         for measures in shared.get("PixelMeasuresSequence", []):
-            if not measures.get("SpacingBetweenSlices") and np.allclose(
-                measures.PixelSpacing, grid.spacing_mm[1::-1], rtol=1e-3
-            ):
+            is_stated = measures.get("SpacingBetweenSlices")
+            if not is_stated and np.allclose(measures.PixelSpacing, grid.spacing_mm[1::-1], rtol=1e-3):
                 measures.SpacingBetweenSlices = round(float(grid.spacing_mm[2]), 6)
 
 
@@ -130,16 +116,14 @@ def _read_segments(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[st
         return " ".join(str(code.get("CodeMeaning")) for code in segment.get("SegmentedPropertyTypeCodeSequence", []))
 
     check_size((dataset.Columns, dataset.Rows, int(dataset.get("NumberOfFrames") or 1)), path)
-    structures = {
-        int(s.SegmentNumber): (str(s.SegmentLabel), kind(s)) for s in dataset.SegmentSequence if s.SegmentNumber
-    }
+    segments = [segment for segment in dataset.SegmentSequence if segment.SegmentNumber]
+    structures = {int(one.SegmentNumber): (str(one.SegmentLabel), kind(one)) for one in segments}
     chosen = _choose(path, structures, wanted)
     _state_spacing(dataset, grid)
     # Apart, each segment would take a volume of its own.
     combined = dataset.SegmentationType != "FRACTIONAL"
-    found = Segmentation.from_dataset(dataset, copy=False).get_volume(
-        segment_numbers=chosen, combine_segments=combined, skip_overlap_checks=True
-    )
+    segmentation = Segmentation.from_dataset(dataset, copy=False)
+    found = segmentation.get_volume(segment_numbers=chosen, combine_segments=combined, skip_overlap_checks=True)
     mask = Volume(np.asarray(found.array > 0 if combined else (found.array >= 0.5).any(-1)), LPS_TO_RAS @ found.affine)
     return mask, {name: number in chosen for number, (name, _) in structures.items()}
 
@@ -148,8 +132,4 @@ def read_dicom_mask(path: Path, grid: Grid, wanted: Sequence[str] = ()) -> tuple
     """The mask, and whether each structure is in it. Contours are filled on `grid`, the one they were drawn on."""
     with reading(path, "RTSTRUCT or DICOM SEG"):
         dataset = read_dataset(path)
-        return (
-            _read_segments(dataset, path, grid, wanted)
-            if dataset.Modality == "SEG"
-            else _read_contours(dataset, path, grid, wanted)
-        )
+        return (_read_segments if dataset.Modality == "SEG" else _read_contours)(dataset, path, grid, wanted)

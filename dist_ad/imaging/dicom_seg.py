@@ -51,10 +51,9 @@ def write_seg(path: Path, lesions: Volume, series: Sequence[Path], model: str) -
     sources, folder = [dcmread(file, stop_before_pixels=True, force=True) for file in series], series[0].parent
     if sources[1:] and "PerFrameFunctionalGroupsSequence" in sources[0]:
         raise UserError(f"The series in {folder} is in several multi-frame files, and a SEG can be made for one alone.")
-    if missing := [
-        key for key in ("FrameOfReferenceUID", "StudyInstanceUID", "SOPInstanceUID") if not sources[0].get(key)
-    ]:
-        raise UserError(f"The series in {folder} has no {missing[0]}, by which a SEG would refer to it.")
+    for key in ("FrameOfReferenceUID", "StudyInstanceUID", "SOPInstanceUID"):
+        if not sources[0].get(key):
+            raise UserError(f"The series in {folder} has no {key}, by which a SEG would refer to it.")
     column_mm, row_mm, slice_mm = lesions.grid.spacing_mm.round(6).tolist()
     measures = hd.PixelMeasuresSequence((row_mm, column_mm), slice_mm, slice_mm)
     frames = [frame for source in sources for frame in frame_headers(source)]

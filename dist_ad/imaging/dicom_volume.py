@@ -11,7 +11,7 @@ from dist_ad.imaging.dicom import frame_headers, read_dataset
 from dist_ad.imaging.volume import Volume, check_size
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
-#: How far a slice may lie from an even stack, as a share of the slice spacing.
+#: How far a slice may lie from an even stack, as a fraction of the slice spacing.
 SPACING_TOLERANCE = 0.1
 
 
@@ -61,9 +61,8 @@ def read_series(files: Sequence[Path]) -> tuple[Volume, list[Dataset]]:
     drift = positions - positions[0] - np.arange(len(slices))[:, None] * step
     if not abs(drift).max() < SPACING_TOLERANCE * float(step @ normal):
         gaps = np.diff(positions @ normal)
-        raise UserError(
-            f"The slices in {folder} lie {gaps.min():.2f} to {gaps.max():.2f} mm apart: one is missing or repeated."
-        )
+        apart = f"{gaps.min():.2f} to {gaps.max():.2f} mm apart"
+        raise UserError(f"The slices in {folder} lie {apart}: one is missing or repeated.")
     affine = np.eye(4)
     affine[:3] = np.column_stack([along_row * column_mm, along_column * row_mm, step, positions[0]])
     voxels = np.empty((len(slices), *slices[0][2].shape), np.float32)

@@ -14,7 +14,7 @@ from nibabel.spatialimages import HeaderDataError
 from dist_ad.errors import UserError
 from dist_ad.imaging.volume import Volume, check_size
 
-DamagedGzip = cast(type[Exception], isal_zlib.error)
+DAMAGED = (ImageFileError, HeaderDataError, EOFError, zlib.error, cast(type[Exception], isal_zlib.error))
 MOST_GZIP_RATIO = 1032
 READ_BYTES = 1 << 22
 #: By NIfTI's codes for metres and micrometres.
@@ -58,16 +58,7 @@ def read_nifti(path: Path, as_stored: bool = False) -> Volume:
         if not np.isfinite(affine).all() or abs(np.linalg.det(affine)) < 1e-9:
             raise UserError(f"{path} has an affine that cannot be inverted.")
         return Volume(_voxels(path, image.dataobj, as_stored).reshape(shape[:3], order="F"), affine)
-    except (
-        ImageFileError,
-        HeaderDataError,
-        EOFError,
-        OSError,
-        ValueError,
-        TypeError,
-        zlib.error,
-        DamagedGzip,
-    ) as error:
+    except (OSError, ValueError, TypeError, *DAMAGED) as error:
         raise UserError(f"{path} is not a whole NIfTI file: {error}") from error
 
 

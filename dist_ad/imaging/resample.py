@@ -5,7 +5,7 @@ from scipy import ndimage
 
 from dist_ad.imaging.volume import Grid, Volume
 
-#: Offsets under this share of a voxel are rounding in the affines.
+#: Offsets under this fraction of a voxel are rounding in the affines.
 ROUNDING = 1e-3
 BLOCK = 16
 SLAB_VOXELS = 1 << 19

@@ -1,13 +1,12 @@
 """`dist-ad aggregate`: a model folder from a run's checkpoints, whichever engine wrote them."""
 
-import logging
 import shutil
 from pathlib import Path
 
 from torch import nn
 
 from dist_ad.distributed.world import joined
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.files import digest_path, replacing
 from dist_ad.launch.plan import PLAN, Plan
 from dist_ad.launch.run_folder import RunFolder
@@ -17,10 +16,8 @@ from dist_ad.pipeline import registry
 from dist_ad.pipeline.description import check_is_free
 from dist_ad.pipeline.model import Model
 from dist_ad.stage import WEIGHTS
-from dist_ad.train.averaging import average_checkpoints, weights_digest
+from dist_ad.train.checkpoints import average_checkpoints, weights_digest
 from dist_ad.train.engine import State
-
-log = logging.getLogger(__name__)
 
 
 def _open(folder: Path) -> Plan:
@@ -87,7 +84,5 @@ def aggregate(folder: Path, model: Path, average: int) -> None:
                 shutil.copytree(derived.context(derived.stages["calibrate"]).out / "model", draft)
                 reloaded = Model(draft).predictor
                 if any(_digest(getattr(reloaded, name)) != _digest(own) for name, own in networks.items()):
-                    raise UserError(
-                        f"The weights that {folder} finished with differ from its newest intact checkpoints."
-                    )
+                    raise UserError(f"The final weights of {folder} differ from its newest intact checkpoints.")
             log.info(f"A strict reload gives the same weights. Digest {digest_path(model / WEIGHTS)}.")

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from dist_ad.config.layers import (
     read_yaml,
 )
 from dist_ad.errors import UserError
+from dist_ad.files import replacing
 from dist_ad.pipeline import registry
 from dist_ad.pipeline.detector import AnyDetector, JobSettings
 from dist_ad.stage import Stage
@@ -82,11 +84,8 @@ def _layered(*layers: Flat) -> Flat:
     """Later layers win. Steps outrank epochs, so a lower layer's steps make way for a higher one's epochs."""
     merged: Flat = {}
     for layer in layers:
-        merged |= {
-            key.removesuffix("epochs") + "steps": None
-            for key in layer
-            if key.endswith("training.epochs") and not key.startswith(SWEEP_PREFIX)
-        } | layer
+        epochs = [key for key in layer if key.endswith("training.epochs") and not key.startswith(SWEEP_PREFIX)]
+        merged |= {key.removesuffix("epochs") + "steps": None for key in epochs} | layer
     return merged
 
 
@@ -96,10 +95,9 @@ def _preset(detector: AnyDetector, axis: str, name: object, configs: Sequence[Pa
     def found(folders: Iterable[Path]) -> list[Path]:
         return [path for folder in folders if (path := folder / axis / f"{name}.yaml".lower()).is_file()][:1]
 
-    paths = found(folder / detector.name for folder in configs) or [
-        *found(folder / detector.modality.name for folder in configs),
-        *found([Path(inspect.getfile(type(detector))).parent]),
-    ]
+    of_modality = found(folder / detector.modality.name for folder in configs)
+    beside_code = found([Path(inspect.getfile(type(detector))).parent])
+    paths = found(folder / detector.name for folder in configs) or of_modality + beside_code
     return _layered(*(check_keys(detector.Job, read_yaml(path), str(path)) for path in paths))
 
 
@@ -168,9 +166,8 @@ def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
             raise UserError(f"{clash.pop()} cannot be swept, as the variant '{name}' sets it.")
         chosen = _layered(chosen, check_keys(schema, own, f"{path}, variant '{name}'"))
         for label, values in sweep.variants(axes, len(named)).items():
-            found[",".join(filter(None, [name, label]))] = _with_presets(
-                detector, _layered(chosen, values), _config_folders(path)
-            )
+            job_settings = _with_presets(detector, _layered(chosen, values), _config_folders(path))
+            found[",".join(filter(None, [name, label]))] = job_settings
     return found
 
 
@@ -179,3 +176,17 @@ def load_job(job: str, overrides: Sequence[str] = ()) -> Any:
     if "" not in variants:
         raise UserError("A sweep can be launched, but cannot be used here.")
     return variants[""]
+
+
+def init(folder: Path) -> tuple[int, list[Path]]:
+    """Copy the jobs and configs for editing. Returns how many files it wrote, and those left as they differ."""
+    written, kept = 0, []
+    for name in ("jobs", "configs"):
+        for file in sorted(bundled(name).rglob("*.yaml")):
+            if not (target := folder / name / file.relative_to(bundled(name))).exists():
+                with replacing(target) as draft:
+                    shutil.copyfile(file, draft)
+                written += 1
+            elif target.read_bytes() != file.read_bytes():
+                kept.append(target)
+    return written, kept

@@ -1,6 +1,5 @@
 """`dist-ad launch`: check everything that can be checked, then run or queue what is not finished."""
 
-import logging
 import shlex
 import time
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from dist_ad.config.data import PHANTOMS
 from dist_ad.config.layers import flatten
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.launch import queue, sbatch, slurm
 from dist_ad.launch.jobs import load_variants
 from dist_ad.launch.local import run_locally
@@ -18,8 +17,6 @@ from dist_ad.launch.records import Records
 from dist_ad.launch.status import status, table
 from dist_ad.pipeline.description import read_description
 from dist_ad.pipeline.detector import JobSettings
-
-log = logging.getLogger(__name__)
 
 #: Waiting asks the scheduler this often at first, and ever less often.
 POLL_SECONDS = (1, 30)

@@ -1,6 +1,5 @@
 """Runs a plan's ranks on this machine, and waits for them."""
 
-import logging
 import os
 import signal
 import subprocess
@@ -12,12 +11,10 @@ from types import FrameType
 from dist_ad.distributed import stop
 from dist_ad.distributed.launchers import LOOPBACK, free_port, variables
 from dist_ad.distributed.threads import cores
-from dist_ad.errors import EXIT_INTERRUPTED
+from dist_ad.errors import EXIT_INTERRUPTED, log
 from dist_ad.files import write_text
 from dist_ad.launch.plan import Plan
 from dist_ad.launch.records import Records
-
-log = logging.getLogger(__name__)
 
 #: How long the other ranks get to end by themselves once one has failed.
 GRACE_SECONDS = 5

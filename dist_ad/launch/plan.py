@@ -125,9 +125,7 @@ class Plan:
 
     def compare_if_finished(self) -> str | None:
         """Whichever of a study's jobs ends last finds every result there. Returns the main figures as text."""
-        results = (
-            run.root / name for unit in self.units.values() for run in unit.runs for name in unit.stage.publishes
-        )
+        results = (run.root / name for u in self.units.values() for run in u.runs for name in u.stage.publishes)
         if not self.comparison or not all(result.exists() for result in results):
             return None
         from dist_ad.comparison.page import compare
@@ -160,9 +158,7 @@ class Plan:
         try:
             return cls(root.absolute(), _read(root))
         except (ValidationError, TypeError, KeyError) as error:
-            raise UserError(
-                f"{root / PLAN} is damaged ({type(error).__name__}). Delete it, and launch again."
-            ) from error
+            raise UserError(f"{root / PLAN} is damaged ({type(error).__name__}). Delete it and relaunch.") from error
 
     @classmethod
     def of(cls, root: Path, jobs: Mapping[str, JobSettings], contents: Contents | None = None) -> Self:

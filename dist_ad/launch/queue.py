@@ -9,17 +9,8 @@ from dataclasses import dataclass
 
 from dist_ad.errors import UserError
 
-ENDED = {
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "OUT_OF_MEMORY",
-    "NODE_FAIL",
-    "PREEMPTED",
-    "BOOT_FAIL",
-    "DEADLINE",
-}
+ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED"}
+ENDED |= {"OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL"}
 PATIENCE_SECONDS = 60
 TRIES = 4
 SECONDS_BETWEEN_TRIES = 2
@@ -48,9 +39,7 @@ def command(*words: str) -> str:
     try:
         done = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=PATIENCE_SECONDS)
     except (FileNotFoundError, subprocess.TimeoutExpired) as error:
-        raise UserError(
-            f"SLURM's {words[0]} is missing here, or does not answer. Use the cluster's login node."
-        ) from error
+        raise UserError(f"SLURM's {words[0]} is missing here, or does not answer. Use a login node.") from error
     if done.returncode:
         raise UserError(f"{words[0]} failed: {done.stderr.strip()}")
     return done.stdout

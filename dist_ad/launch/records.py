@@ -52,17 +52,8 @@ class Records:
 
     def save_jobs(self, tag: str, jobs: Mapping[str, str]) -> None:
         """`jobs` holds each unit's SLURM job. `tag` is their comment, which tells them from others of the same id."""
-        write_json(
-            self._launch,
-            {
-                "host": socket.gethostname(),
-                "user": os.getuid(),
-                "pid": os.getpid(),
-                "started": psutil.Process().create_time(),
-                "tag": tag,
-                "jobs": dict(jobs),
-            },
-        )
+        launcher = {"host": socket.gethostname(), "user": os.getuid(), "pid": os.getpid()}
+        write_json(self._launch, launcher | {"started": psutil.Process().create_time(), "tag": tag, "jobs": dict(jobs)})
 
     def queue(self) -> dict[str, queue.Entry]:
         launch = self.launch()

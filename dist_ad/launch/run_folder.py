@@ -90,10 +90,8 @@ class RunFolder:
         """None while an input is still to be made."""
         if (inputs := self._inputs(stage)) is None:
             return None
-        own, earlier = (
-            self.shared / "stages" / f"{stage.name}-{digest([key, inputs])[:12]}"
-            for key in (stage.key, stage.earlier_key)
-        )
+        keys = stage.key, stage.earlier_key
+        own, earlier = (self.shared / "stages" / f"{stage.name}-{digest([key, inputs])[:12]}" for key in keys)
         return earlier if earlier.is_dir() else own
 
     def is_done(self, stage: PlannedStage) -> bool:
@@ -108,9 +106,8 @@ class RunFolder:
             raise UserError(f"{stage.name} cannot start: not all of {', '.join(stage.parents)} are finished.")
         inputs = {need: self._finished[need.split("/")[0]][0] / need.split("/")[1] for need in stage.needs}
         checkpoints, tensorboard = (self.shared / kind / out.name for kind in ("checkpoints", "tensorboard"))
-        return StageContext(
-            stage.name, self.execution, inputs, out, checkpoints, tensorboard, out.parent, self.contents
-        )
+        folders = out, checkpoints, tensorboard, out.parent
+        return StageContext(stage.name, self.execution, inputs, *folders, self.contents)
 
     def finish(self, stage: PlannedStage, seconds: float) -> None:
         out = self.context(stage).out
@@ -144,7 +141,5 @@ class RunFolder:
             published = [name for stage in self.stages.values() for name in stage.publishes]
             for name in ("config.yaml", "plan.json", "status", "sweep", *COMPARISON, *published):
                 if (self.shared / name).exists():
-                    raise UserError(
-                        f"run_dir: {self.shared} is not a run, and its '{name}' would be lost. Give another."
-                    )
+                    raise UserError(f"run_dir: {self.shared} is not a run, and its '{name}' would be lost.")
         (self.shared / "stages").mkdir(parents=True, exist_ok=True)

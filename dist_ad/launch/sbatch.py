@@ -108,8 +108,6 @@ def parameters(
         if key in ("comment", "dependency", "array", "signal", "output"):
             raise UserError(f"site.sbatch_options: dist_ad sets --{key} itself.")
         if key in ("clusters", "cluster"):
-            raise UserError(
-                "site.sbatch_options: set SLURM_CLUSTERS instead, so that status and cancel look there too."
-            )
+            raise UserError("site.sbatch_options: set SLURM_CLUSTERS instead, which status and cancel follow too.")
         further[key] = value if equals else True
     return chosen | {"additional_parameters": further}

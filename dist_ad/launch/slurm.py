@@ -1,7 +1,6 @@
 """Puts a plan on SLURM: a job for each unfinished stage, or an array where the variants of a sweep differ."""
 
 import io
-import logging
 import os
 import signal
 import threading
@@ -18,13 +17,11 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.helpers import Checkpointable, clean_env
 
 from dist_ad.distributed import stop
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.launch import queue, sbatch
 from dist_ad.launch.plan import Plan, Unit
 from dist_ad.launch.records import Records, slurm_logs
 from dist_ad.launch.worker import work
-
-log = logging.getLogger(__name__)
 
 REACHING_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 

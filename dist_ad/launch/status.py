@@ -10,6 +10,7 @@ from dist_ad.files import read_json
 from dist_ad.launch import queue
 from dist_ad.launch.plan import Plan, Unit, run_folder
 from dist_ad.launch.records import Records, slurm_logs
+from dist_ad.progress import aligned
 
 CANCEL_PATIENCE_SECONDS = 90
 CAUSES = {
@@ -77,18 +78,14 @@ def status(root: Path) -> list[Row]:
     # Asked first: a job that ends in between is then seen as finished, not as failed.
     jobs, entries = records.launch()["jobs"], records.queue()
     local_is_live = not jobs and records.launcher_is_alive()
-    rows = []
-    for name, unit in plan.units.items():
-        job = jobs.get(name, "")
-        rows.append(_row(plan, unit, records, job, entries.get(job), local_is_live))
-    return rows
+    units = ((unit, jobs.get(name, "")) for name, unit in plan.units.items())
+    return [_row(plan, unit, records, job, entries.get(job), local_is_live) for unit, job in units]
 
 
 def table(rows: list[Row]) -> str:
     cells = [("stage", "state", "job", "step", "time left", "")]
     cells += [(row.title, row.state, row.job, row.step, row.time_left, row.note) for row in rows]
-    widths = [max(len(line[column]) for line in cells) for column in range(5)]
-    return "\n".join("  ".join(map(str.ljust, line, [*widths, 0])).rstrip() for line in cells)
+    return aligned(cells)
 
 
 def cancel(root: Path) -> bool:

@@ -1,6 +1,5 @@
 """One rank of a run. `python -m dist_ad.launch.worker RUN` does every unit of the plan that is not finished."""
 
-import logging
 import os
 import sys
 import threading
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from filelock import FileLock
 
 from dist_ad.distributed import stop
-from dist_ad.errors import EXIT_INTERRUPTED, STOPPED, Interrupted, UserError, explain
+from dist_ad.errors import EXIT_INTERRUPTED, STOPPED, Interrupted, UserError, explain, log
 from dist_ad.launch import compiled
 from dist_ad.launch.plan import Plan, Unit
 from dist_ad.launch.records import Records
@@ -21,8 +20,6 @@ from dist_ad.progress import Progress, start_logging
 
 if TYPE_CHECKING:
     from dist_ad.distributed.world import World
-
-log = logging.getLogger("dist_ad.launch.worker")
 
 
 def _agree_to_go_on(world: "World", stopping: bool) -> None:

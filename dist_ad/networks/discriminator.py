@@ -1,4 +1,4 @@
-"""A 2D or 3D PatchGAN. It normalises each sample alone, so a rank's share of the batch changes nothing."""
+"""A 2D or 3D PatchGAN. It normalises each sample alone, so a rank's part of the batch changes nothing."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn

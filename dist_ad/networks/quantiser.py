@@ -62,8 +62,8 @@ class Quantiser(nn.Module):
             errors = (latent - self.codes[chosen]).square().sum(1).double().cumsum(0)
             offered = candidates[draw.slot :: batch_size]
             generator = torch.Generator().manual_seed(seed_from(draw.seed, "revival"))
-            shares = torch.rand(len(offered), generator=generator).to(errors.device, non_blocking=True)
-            offered += latent[torch.searchsorted(errors, shares * errors[-1]).clamp(max=len(latent) - 1)]
+            fractions = torch.rand(len(offered), generator=generator).to(errors.device, non_blocking=True)
+            offered += latent[torch.searchsorted(errors, fractions * errors[-1]).clamp(max=len(latent) - 1)]
 
     @torch.no_grad()
     def update(self, step: int, total_steps: int, world: World) -> dict[str, Tensor]:

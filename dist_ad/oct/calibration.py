@@ -1,20 +1,17 @@
 """Chooses a model's two thresholds: for a scan's score, and for a pixel of its map."""
 
-import logging
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from dist_ad.data.case import Label
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.evaluation.calibration import by_specificity, by_youden
 from dist_ad.evaluation.metrics import PooledPrecision, auroc
 from dist_ad.oct.scan import BScan
 from dist_ad.oct.settings import Calibration
 from dist_ad.pipeline.modality import Prediction
-
-log = logging.getLogger(__name__)
 
 LEAST_THRESHOLD = 1e-6
 

@@ -1,16 +1,13 @@
 """Which of a source's B-scans a job trains, validates and tests on."""
 
-import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dist_ad.data.splits import Cohort
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 
 if TYPE_CHECKING:
     from dist_ad.oct.scan import OctCase
-
-log = logging.getLogger(__name__)
 
 
 class OctCohort(Cohort["OctCase"]):
@@ -18,9 +15,7 @@ class OctCohort(Cohort["OctCase"]):
         """Training keeps the normal scans alone."""
         splits = super().divide(cases)
         if len({case.patient for case in cases}) == len(cases) and not any(case.split for case in cases):
-            log.warning(
-                "Each scan is taken to be of another patient. If that is not so, give the patients in a manifest."
-            )
+            log.warning("Each scan is taken to be of another patient. If not so, give the patients in a manifest.")
         labels = {case.label for case in splits["train"]}
         if labels == {"unknown"}:
             log.warning("No training scan has a class or a mask, so all are taken to be normal.")
@@ -32,7 +27,5 @@ class OctCohort(Cohort["OctCase"]):
             log.info(f"shard: {others} scan(s) are left out of training, as they are not known to be normal")
         held_out = {case.label for case in splits["val"]}
         if "lesions" in held_out and "normal" not in held_out:
-            raise UserError(
-                "No validation scan is normal, and calibration needs some. Add some, or raise data.val_share."
-            )
+            raise UserError("Calibration needs normal validation scans. Add some, or raise data.val_share.")
         return splits | {"train": normal}

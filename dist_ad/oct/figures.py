@@ -7,7 +7,7 @@ from scipy import ndimage
 from dist_ad.data.store import Tile
 from dist_ad.oct.anatomy.roi import resize
 from dist_ad.oct.scan import BScan
-from dist_ad.report.quality import thumbnail
+from dist_ad.report.page import thumbnail
 
 WIDTH = 448
 FOUND, TRUE = (255, 110, 20), (40, 225, 210)
@@ -15,8 +15,8 @@ FOUND, TRUE = (255, 110, 20), (40, 225, 210)
 
 def heat(grey: np.ndarray, values: np.ndarray, threshold: float) -> np.ndarray:
     """Colour sets in at half the threshold."""
-    share = (0.5 * (values / threshold - 0.5)).clip(0, 0.7)
-    return np.stack([grey + share * (colour - grey) for colour in FOUND], -1).astype(np.uint8)
+    opacity = (0.5 * (values / threshold - 0.5)).clip(0, 0.7)
+    return np.stack([grey + opacity * (colour - grey) for colour in FOUND], -1).astype(np.uint8)
 
 
 def _contour(picture: np.ndarray, region: np.ndarray | None, colour: tuple[int, int, int]) -> None:

@@ -1,6 +1,7 @@
 """OCT's own figures: of B-scans as classes, of whole volumes, and of all pixels pooled."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from dist_ad.evaluation.intervals import ratio_figures
 from dist_ad.evaluation.metrics import PooledPrecision, auroc
 from dist_ad.oct.anatomy.roi import white_border
 from dist_ad.oct.scan import BScan, OctCase
-from dist_ad.oct.volumes import by_volume, volume_score
 from dist_ad.pipeline.evaluate import Judge, Judged
 
 TITLES = {
@@ -28,6 +28,20 @@ TITLES = {
 }
 
 
+def volume_score(scores: Sequence[float]) -> float:
+    """As high as it scores over a few B-scans in a row, so that one odd B-scan among many does not flag it."""
+    length = 1 if len(scores) < 4 else 2 if len(scores) < 20 else 3
+    return float(np.lib.stride_tricks.sliding_window_view(np.array(scores), length).min(1).max())
+
+
+def by_volume(results: Sequence[Mapping[str, Any]]) -> dict[str, list[Mapping[str, Any]]]:
+    volumes = defaultdict(list)
+    for result in sorted(results, key=lambda result: result["position"]):
+        if result["volume"]:
+            volumes[result["volume"]].append(result)
+    return dict(sorted(volumes.items()))
+
+
 def _scan_figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     abnormal, patients, greys = ([row[key] for row in rows] for key in ("abnormal", "patient", "grey"))
     volumes, has_abnormal = by_volume(rows).values(), any(abnormal)
@@ -38,6 +52,7 @@ def _scan_figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
     with_masks = [row for row in rows if row["dice"] is not None]
     overlaps = [row["dice"] / (2 - row["dice"]) for row in with_masks]
+    volume_scores = [volume_score([row["score"] for row in own]) for own in volumes]
     return {
         "patients": len(set(patients)),
         "background_grey_auroc": auroc(greys, abnormal),
@@ -46,10 +61,7 @@ def _scan_figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
         **ratio("sensitivity", lambda flagged, ill: (flagged * ill, ill)),
         **ratio("specificity", lambda flagged, ill: ((1 - flagged) * (1 - ill), 1 - ill)),
         **ratio_figures("miou", overlaps, [1] * len(with_masks), [row["patient"] for row in with_masks]),
-        "volume_auroc": auroc(
-            [volume_score([row["score"] for row in own]) for own in volumes],
-            [any(row["abnormal"] for row in own) for own in volumes],
-        ),
+        "volume_auroc": auroc(volume_scores, [any(row["abnormal"] for row in own) for own in volumes]),
     }
 
 
@@ -75,7 +87,6 @@ class OctJudge(Judge[OctCase, BScan]):
 
     def figures(self, cases: Sequence[dict[str, Any]], voxels: PooledPrecision) -> dict[str, Any]:
         pooled = None if voxels.value() is None else 2 * self.overlap / self.marked
-        return _scan_figures([case | self.more[case["case"]] for case in cases]) | {
-            "pooled_dice": pooled,
-            "best_pooled_dice_upper_bound": None if pooled is None else max(voxels.best_dice()[0], pooled),
-        }
+        best = None if pooled is None else max(voxels.best_dice()[0], pooled)
+        rows = [case | self.more[case["case"]] for case in cases]
+        return _scan_figures(rows) | {"pooled_dice": pooled, "best_pooled_dice_upper_bound": best}

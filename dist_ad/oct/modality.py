@@ -42,11 +42,11 @@ class Oct(Modality["OctCase", "BScan", Prediction, Result]):
         write_phantoms(root, settings, external)
 
     def calibrate(
-        self, examples: Iterable[tuple[Label, "BScan", Prediction]], calibration: Calibration, settings: ModelSettings
+        self, examples: Iterable[tuple[Label, "BScan", Prediction]], rules: Calibration, settings: ModelSettings
     ) -> dict[str, Any]:
         from dist_ad.oct.calibration import calibrate
 
-        return calibrate(examples, calibration)
+        return calibrate(examples, rules)
 
     def result(self, scan: "BScan", prediction: Prediction, recipe: Recipe) -> Result:
         score, values = prediction.score, prediction.map

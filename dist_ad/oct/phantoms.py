@@ -13,16 +13,8 @@ from dist_ad.oct.settings import OctPhantoms
 
 SHAPE = (256, 384)
 #: From the epithelium up: each layer's thickness in pixels, its grey, and how much of it the fovea takes away.
-LAYERS = (
-    (4, 0.85, 0),
-    (2, 0.45, 0),
-    (2, 0.8, 0),
-    (11, 0.2, -0.3),
-    (4, 0.45, 1),
-    (5, 0.25, 1),
-    (10, 0.48, 1),
-    (3, 0.75, 1),
-)
+LAYERS = [(4, 0.85, 0), (2, 0.45, 0), (2, 0.8, 0), (11, 0.2, -0.3)]
+LAYERS += [(4, 0.45, 1), (5, 0.25, 1), (10, 0.48, 1), (3, 0.75, 1)]
 OUTER_NUCLEAR = 3
 VITREOUS = 0.08
 
@@ -39,10 +31,8 @@ def phantom(seed: int, diseased: bool) -> tuple[np.ndarray, np.ndarray]:
 
     vessels = ndimage.gaussian_filter(rng.normal(size=SHAPE), (2, 3)) * 8
     choroid = VITREOUS + (0.4 + 0.08 * vessels) * np.exp(-(rows - floor).clip(min=0) / rng.uniform(18, 30))
-    image, mask = (
-        np.where(rows > floor - drusen, choroid, VITREOUS),
-        (rows <= floor) & (rows > floor - drusen) & (drusen > 2),
-    )
+    image = np.where(rows > floor - drusen, choroid, VITREOUS)
+    mask = (rows <= floor) & (rows > floor - drusen) & (drusen > 2)
     bottom, scale = floor - drusen, rng.uniform(0.92, 1.1)
     for number, (thickness, grey, pit) in enumerate(LAYERS):
         height = scale * thickness * (1 - pit * fovea) * (1 - 0.15 * across**2)

@@ -9,9 +9,8 @@ from scipy import ndimage
 from skimage.metrics import structural_similarity
 from torch import Tensor, nn
 
-from dist_ad.oct.anatomy.roi import resize, white_border
-from dist_ad.oct.anatomy.views import Arrays, square_view
-from dist_ad.oct.scan import BScan
+from dist_ad.oct.anatomy.roi import resize, square_view, white_border
+from dist_ad.oct.scan import Arrays, BScan
 from dist_ad.oct.settings import ReconstructionSettings
 from dist_ad.pipeline.modality import Prediction
 from dist_ad.pipeline.predictor import Options, Output, Predictor, View
@@ -50,15 +49,13 @@ class Reconstructing(OctPredictor[Arrays, np.ndarray]):
         _, similarity = structural_similarity(
             image, output, data_range=1, gaussian_weights=True, use_sample_covariance=False, full=True
         )
-        values = (1 - score.ssim_share) * error ** (2 if score.error == "squared" else 1) + score.ssim_share * (
-            1 - similarity
-        )
+        power = 2 if score.error == "squared" else 1
+        values = (1 - score.ssim_share) * error**power + score.ssim_share * (1 - similarity)
         if score.kind == "peak":
             # Speckle, which no reconstruction matches, averages out of the signed error.
             side = len(image)
             local = abs(ndimage.gaussian_filter(image - output, side / 128)) * view["roi"]
             contrast = max(float(image[view["roi"]].std()), 0.01) if view["roi"].any() else 1
             error = ndimage.uniform_filter(local, (side // 8, side // 4)).max() / contrast
-        return Prediction(
-            float(error.mean()), resize(values, scan.pixels.shape).clip(min=0) * ~white_border(scan.pixels)
-        )
+        values = resize(values, scan.pixels.shape).clip(min=0) * ~white_border(scan.pixels)
+        return Prediction(float(error.mean()), values)

@@ -12,25 +12,16 @@ from dist_ad.errors import reading
 from dist_ad.files import replacing, write_csv
 from dist_ad.oct.anatomy.roi import resize
 from dist_ad.oct.figures import heat, overview
-from dist_ad.oct.judge import OctJudge
+from dist_ad.oct.judge import OctJudge, by_volume, volume_score
 from dist_ad.oct.scan import BScan, OctCase
-from dist_ad.oct.volumes import by_volume, volume_score
 from dist_ad.pipeline.modality import Result
 from dist_ad.pipeline.results import Record, Results
 
 OVERVIEW = "overview.jpg"
 #: Holds the en-face maps. No case's name starts with this character.
 VOLUMES = "_volumes"
-VOLUME_COLUMNS = (
-    "volume",
-    "source",
-    "score",
-    "flagged",
-    "b_scans",
-    "flagged_b_scans",
-    "en_face_area_mm2",
-    "volume_mm3",
-)
+VOLUME_COLUMNS = ["volume", "source", "score", "flagged", "b_scans", "flagged_b_scans"]
+VOLUME_COLUMNS += ["en_face_area_mm2", "volume_mm3"]
 
 
 def _write_map(path: Path, values: np.ndarray) -> None:
@@ -74,9 +65,8 @@ class OctResults(Results[OctCase, BScan, Result]):
             _write_map(folder / "en_face.tif", en_face)
             height = round(len(en_face) * between / lateral) if between else len(peaks[0])
             picture = Image.fromarray(heat(np.zeros_like(en_face), en_face, threshold))
-            picture.resize((len(peaks[0]), min(max(height, 1), 4096)), Image.Resampling.NEAREST).save(
-                folder / "en_face.png"
-            )
+            size = len(peaks[0]), min(max(height, 1), 4096)
+            picture.resize(size, Image.Resampling.NEAREST).save(folder / "en_face.png")
         return {
             "volume": name,
             "source": b_scans[0]["source"],

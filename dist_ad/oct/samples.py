@@ -1,6 +1,5 @@
 """The resampled B-scans: how they are written, and how the loop reads them."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,16 +11,13 @@ from dist_ad.data.order import Draw
 from dist_ad.data.tar_shards import RECORD, TarShards, unwritten, write_shard
 from dist_ad.distributed import world
 from dist_ad.distributed.threads import for_each
-from dist_ad.errors import UserError, raise_for_failed_cases
-from dist_ad.oct.anatomy.views import Arrays
+from dist_ad.errors import UserError, log, raise_for_failed_cases
 from dist_ad.oct.modality import OCT
-from dist_ad.oct.scan import BScan, OctCase
+from dist_ad.oct.scan import Arrays, BScan, OctCase
 from dist_ad.oct.store import SCANS_PER_TAR
 from dist_ad.pipeline.shard import listed
 from dist_ad.stage import StageContext
 from dist_ad.train.task import Batch
-
-log = logging.getLogger(__name__)
 
 #: Normal validation scans that are resampled, for watching a training.
 MOST_WATCHED = 128

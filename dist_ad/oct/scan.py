@@ -7,6 +7,9 @@ import numpy as np
 from dist_ad.data.case import Case, Label
 from dist_ad.oct.sources.files import Spacing
 
+#: A B-scan as a detector's networks see it.
+Arrays = dict[str, np.ndarray]
+
 
 @dataclass(frozen=True, eq=False)
 class BScan:

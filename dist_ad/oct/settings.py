@@ -23,7 +23,7 @@ class OctData(Data):
 class Calibration(Section):
     #: auto uses labels and masks where the scans have them; normal uses the normal scans alone.
     rule: Literal["auto", "normal"] = "auto"
-    #: The share of normal scans to leave unflagged, and the share of their pixels to leave unmarked.
+    #: The fraction of normal scans to leave unflagged, and the fraction of their pixels to leave unmarked.
     specificity: float = Field(0.95, gt=0, le=1)
     pixel_specificity: float = Field(0.9999, gt=0, le=1)
 

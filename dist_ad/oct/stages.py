@@ -8,8 +8,7 @@ from dist_ad.stage import Stage, StageContext
 from dist_ad.train.stage import TrainingStage
 
 if TYPE_CHECKING:
-    from dist_ad.oct.anatomy.views import Arrays
-    from dist_ad.oct.scan import BScan
+    from dist_ad.oct.scan import Arrays, BScan
     from dist_ad.train.task import Samples
 
 
@@ -29,7 +28,7 @@ class SquareViews(Resample):
     side: int
 
     def view(self, scan: "BScan") -> "Arrays":
-        from dist_ad.oct.anatomy.views import square_view
+        from dist_ad.oct.anatomy.roi import square_view
 
         return square_view(scan, self.side)
 

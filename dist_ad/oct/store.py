@@ -115,9 +115,8 @@ class BScanStore(Store[OctCase]):
             if group := list(filter(is_new, cases[first : first + SCANS_PER_TAR])):
                 key = digest([(e.name, e.stamp, e.annotation_stamp, earlier(e).get("revision")) for e in group])
                 tar = self.root / f"scans-{key}.tar"
-                work[key] = partial(
-                    _write_group, ledger, tar, samples(group), drafts[tar.name] + drafts[index_path(tar).name]
-                )
+                left_over = drafts[tar.name] + drafts[index_path(tar).name]
+                work[key] = partial(_write_group, ledger, tar, samples(group), left_over)
         for_each(f"shard, {SCANS_PER_TAR} scans a step", work, workers)
         return tried, failures
 

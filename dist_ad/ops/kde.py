@@ -53,7 +53,7 @@ def kde_score(samples: Tensor, observed: Tensor, kernel: str, epsilon: float) ->
 
 
 def tail_score(samples: Tensor, observed: Tensor, base: float, slope: float) -> Tensor:
-    """Minus the log chance of `observed` or more: -log mean sigmoid((r - x) / (base + slope r)), for r >= 0."""
+    """Minus the log probability of `observed` or more: -log mean sigmoid((r - x) / (base + slope r)), for r >= 0."""
     z = (samples - observed) / (base + slope * samples)
     # The largest term is taken out of the mean, so that the score has no upper cap.
     top = z.amax(0).clamp(max=0)

@@ -35,10 +35,7 @@ def warp(volumes: Tensor, to_source: np.ndarray, shape: Sequence[int]) -> tuple[
     thickness = max(2, SLAB_VOXELS // plane[..., 0].numel())
     for start in range(0, len(x), thickness):
         values, within = sample(volumes, x[start : start + thickness, None, None] + plane)
-        box = (
-            slice(first[0] + start, first[0] + start + len(within)),
-            slice(first[1], last[1]),
-            slice(first[2], last[2]),
-        )
+        rows = slice(first[0] + start, first[0] + start + len(within))
+        box = rows, slice(first[1], last[1]), slice(first[2], last[2])
         result[:, *box], inside[box] = values * within, within
     return result, inside

@@ -13,7 +13,7 @@ from dist_ad.pet.modality import PetPrediction
 from dist_ad.pet.scan import BODY_SUV, Scan
 from dist_ad.pet.settings import Calibration, Growing
 
-#: About the size of a false alarm. Lesions reach too large a share of larger blocks.
+#: About the size of a false positive. Lesions reach too large a fraction of larger blocks.
 BLOCK_MM = 20
 
 

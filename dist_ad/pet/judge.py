@@ -16,14 +16,10 @@ from dist_ad.pipeline.evaluate import Judge, Judged
 #: The kinds of true lesion: for each measure, how to say it, and its edges.
 KINDS = {"volume_ml": ("{} ml", (0, 2, 10, np.inf)), "suv_max": ("SUVmax {}", (0, 4, 8, np.inf))}
 _BANDS = {
-    f"lesion_sensitivity_{key}_from_{low}": (
-        key,
-        low,
-        high,
-        name.format(f"{low} to {high}" if high < np.inf else f"over {low}"),
-    )
+    f"lesion_sensitivity_{key}_from_{low}": (key, low, high, name.format(band))
     for key, (name, edges) in KINDS.items()
     for low, high in pairwise(edges)
+    for band in [f"{low} to {high}" if high < np.inf else f"over {low}"]
 }
 
 TITLES = {

@@ -33,7 +33,7 @@ def as_peaks(uptake: Array, growing: Growing) -> Array:
     """How high a lesion reaches whose top lies in each voxel.
 
     Along each axis, averaging over a voxel takes 1/24 of the second difference from a smooth top, and lying off the
-    voxel's centre takes as much again on average. So the highest voxel is too low, and a share of it outlines too much.
+    voxel's centre takes as much again on average. So the highest voxel is too low, and the contour too wide.
     """
     if growing.peak == "voxel":
         return uptake
@@ -71,7 +71,7 @@ def _grow(
 
 
 def segment(score: np.ndarray, threshold: float, suv: Volume, healed: np.ndarray, growing: Growing) -> np.ndarray:
-    """Each detection becomes the connected voxels around it that reach a share of its peak."""
+    """Each detection becomes the connected voxels around it that reach a fraction of its peak."""
     return _grow(ndimage.label(score > threshold, TOUCHING)[0], score, threshold, suv, healed, growing)
 
 
@@ -93,12 +93,11 @@ def dice_by_threshold(
 
 
 def _sphere(spacing_mm: np.ndarray, subdivisions: int = 7) -> np.ndarray:
-    """The share of each voxel that lies in 1 ml around the middle one's centre."""
+    """The fraction of each voxel that lies in 1 ml around the middle one's centre."""
     halves = np.ceil(PEAK_RADIUS_MM / spacing_mm - 0.5).astype(int)
     within = (np.arange(subdivisions) + 0.5) / subdivisions - 0.5
-    x, y, z = np.ix_(
-        *[(np.arange(-h, h + 1)[:, None] + within).ravel() * mm for h, mm in zip(halves, spacing_mm, strict=True)]
-    )
+    axes = [(np.arange(-h, h + 1)[:, None] + within).ravel() * mm for h, mm in zip(halves, spacing_mm, strict=True)]
+    x, y, z = np.ix_(*axes)
     inside = x**2 + y**2 + z**2 <= PEAK_RADIUS_MM**2
     return inside.reshape([n for half in halves for n in (2 * half + 1, subdivisions)]).mean((1, 3, 5))
 

@@ -20,18 +20,10 @@ if TYPE_CHECKING:
 
 from dist_ad.pet.settings import Calibration
 
-COLUMNS = Columns(
-    {
-        "image": ("pet", "petpath", "suv"),
-        "ct": ("ctpath",),
-        "series": ("petseries",),
-        "structures": ("structure", "roi", "rois"),
-        "weight_kg": ("weight",),
-        **dict.fromkeys(("ct_series", "height_m", "sex", "dose_mbq", "half_life_s", "injection_time"), ()),
-        **dict.fromkeys(("suv_factor", "tracer"), ()),
-    },
-    paths=("ct",),
-)
+_NAMES = {"image": ("pet", "petpath", "suv"), "ct": ("ctpath",), "series": ("petseries",)}
+_NAMES |= {"structures": ("structure", "roi", "rois"), "weight_kg": ("weight",)}
+_FURTHER = "ct_series", "height_m", "sex", "dose_mbq", "half_life_s", "injection_time", "suv_factor", "tracer"
+COLUMNS = Columns({**_NAMES, **dict.fromkeys(_FURTHER, ())}, paths=("ct",))
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,14 +75,11 @@ class Pet(Modality["PetCase", "Scan", PetPrediction, PetResult]):
         write_phantoms(root, settings, external)
 
     def calibrate(
-        self,
-        examples: Iterable[tuple[Label, "Scan", PetPrediction]],
-        calibration: Calibration,
-        settings: PetModelSettings,
+        self, examples: Iterable[tuple[Label, "Scan", PetPrediction]], rules: Calibration, settings: PetModelSettings
     ) -> dict[str, Any]:
         from dist_ad.pet.calibration import calibrate
 
-        return calibrate(examples, calibration, settings.growing)
+        return calibrate(examples, rules, settings.growing)
 
     def result(self, scan: "Scan", prediction: PetPrediction, recipe: Recipe) -> PetResult:
         from dist_ad.pet.results import at_threshold

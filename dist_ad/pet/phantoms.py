@@ -44,7 +44,7 @@ def phantom(seed: int, spacing_mm: float, with_lesions: bool) -> Scan:
     axes = [(affine[a, 3] + spacing_mm * np.arange(shape[a]) - offset[a]) / scale[a] for a in range(3)]
 
     def ellipsoid(centre: np.ndarray, radii: np.ndarray) -> np.ndarray:
-        """The share of each voxel that lies inside."""
+        """The fraction of each voxel that lies inside."""
         x, y, z = np.ix_(*[((axis - c) / r) ** 2 for axis, c, r in zip(axes, centre, radii, strict=True)])
         return np.clip(0.5 + (1 - np.sqrt(x + y + z)) * radii.min() / spacing_mm, 0, 1)
 
@@ -87,10 +87,8 @@ def write_phantoms(root: Path, settings: PetPhantoms, external: bool = False) ->
     def write(split: str, number: int) -> None:
         training = split == "train"
         scan = phantom(seed_from(split, number), spacing_mm, number % 3 == 0 if training else number % 4 != 3)
-        write_scan(
-            (root if external else root / split) / f"phantom-{split}{number:03d}",
-            Scan(scan.suv, scan.ct) if training and number % 3 == 0 else scan,
-        )
+        folder = (root if external else root / split) / f"phantom-{split}{number:03d}"
+        write_scan(folder, Scan(scan.suv, scan.ct) if training and number % 3 == 0 else scan)
 
     work = {f"{split}{n}": partial(write, split, n) for split, count in counts.items() for n in range(count)}
     for_each("phantoms", work)

@@ -1,11 +1,11 @@
 """What `detect` writes for a PET model. See docs/outputs.md."""
 
-import logging
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from dist_ad.errors import log
 from dist_ad.files import write_csv
 from dist_ad.imaging.nifti import read_nifti, write_nifti
 from dist_ad.imaging.volume import Volume
@@ -19,23 +19,16 @@ from dist_ad.pet.settings import Growing
 from dist_ad.pipeline.modality import Recipe
 from dist_ad.pipeline.results import Record, Results
 
-log = logging.getLogger(__name__)
-
 OVERVIEW, SLICES = "overview.png", "lesions.jpg"
 LESION_TITLES = ("SUVmax", "SUVmean", "SUVpeak", "Volume (ml)", "TLG", "x", "y", "z", "Score")
 
 
 def at_threshold(scan: Scan, prediction: PetPrediction, recipe: Recipe) -> PetResult:
-    growing, healed, assessed = (
-        Growing(**recipe["model"]["settings"]["growing"]),
-        prediction.healed,
-        prediction.assessed,
-    )
+    growing = Growing(**recipe["model"]["settings"]["growing"])
+    healed, assessed = prediction.healed, prediction.assessed
     mask = lesions.segment(prediction.map, recipe["threshold"], scan.suv, healed, growing)
-    table, warnings = (
-        lesions.measure(mask, scan.suv, prediction.map),
-        [*scan.notes.get("warnings", ()), *prediction.warnings],
-    )
+    table = lesions.measure(mask, scan.suv, prediction.map)
+    warnings = [*scan.notes.get("warnings", ()), *prediction.warnings]
     if (fraction := float(assessed[scan.suv.voxels > BODY_SUV].mean())) < 0.99:
         warnings.append(f"{1 - fraction:.0%} of the body is outside the field of view, and was not assessed.")
     arrays = prediction.map, mask, healed, assessed, scan.suv.affine

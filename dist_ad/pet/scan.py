@@ -67,9 +67,8 @@ def check_images(images: Images) -> None:
     if suv.voxels.min() < -100:
         raise UserError("The PET holds values far below zero, as a CT does. Are the two swapped?")
     if np.count_nonzero(suv.voxels > IMPLAUSIBLE_SUV) > suv.voxels.size / 1000:
-        raise UserError(
-            f"The PET reaches {suv.voxels.max():.0f}, too high for SUV. For Bq/ml, give a manifest's suv_factor."
-        )
+        top = suv.voxels.max()
+        raise UserError(f"The PET reaches {top:.0f}, too high for SUV. For Bq/ml, give a manifest's suv_factor.")
     if not suv.voxels.max() > BODY_SUV:
         raise UserError(f"The PET shows no body: no voxel is above SUV {BODY_SUV}.")
     if ct and ct.voxels.min() > -10:

@@ -72,7 +72,7 @@ class Intensity(Section):
 
 
 class Augmentation(Section):
-    #: The chance of each effect.
+    #: The probability of each effect.
     probability: Fraction = 0.5
     shift_mm: NonNegativeFloat = 12
     zoom: float = Field(0.05, ge=0, lt=0.5)
@@ -101,14 +101,14 @@ class Growing(Section):
     share_of_peak: float = Field(0.4, gt=0, lt=1)
     peak: Literal["interpolated", "voxel"] = "interpolated"
     reach_mm: PositiveFloat = 30
-    #: It takes in only voxels that score at least this share of the threshold.
+    #: It takes in only voxels that score at least this fraction of the threshold.
     share_of_threshold: Fraction = 0.5
 
 
 class Calibration(Section):
     #: auto takes the first of the three that the validation scans allow.
     rule: Literal["auto", "masks", "normal", "unlabelled"] = "auto"
-    #: The share of normal scans to leave unflagged, under the rule "normal".
+    #: The fraction of normal scans to leave unflagged, under the rule "normal".
     specificity: float = Field(0.8, gt=0, le=1)
 
 

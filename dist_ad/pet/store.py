@@ -64,23 +64,17 @@ class ScanStore(VolumeStore, Store[PetCase]):
 
     def case(self, name: str) -> PetCase:
         record = self.record(name)
-        return PetCase(
-            name=name,
-            **{key: record[key] for key in ("source", "stamp", "patient", "split", "label")},
-            load=partial(self.scan, name),
-            image_digest=record["digests"]["suv"],
-            has_ct="ct" in record["arrays"],
-            tracer=record["notes"].get("tracer"),
-        )
+        own = {key: record[key] for key in ("source", "stamp", "patient", "split", "label")}
+        own |= {"has_ct": "ct" in record["arrays"], "tracer": record["notes"].get("tracer")}
+        return PetCase(name=name, load=partial(self.scan, name), image_digest=record["digests"]["suv"], **own)
 
     def tiles(self, refused: dict[str, str]) -> tuple[str, list[Tile]]:
         tiles = []
         for name in self.names():
             try:
                 record = self.record(name)
-                tiles.append(
-                    quality.tile(name, record if "thumbnail" in record else record | quality.preview(self.scan(name)))
-                )
+                record |= {} if "thumbnail" in record else quality.preview(self.scan(name))
+                tiles.append(quality.tile(name, record))
             except UserError as error:
                 refused[name] = str(error)
         return quality.LEGEND, sorted(tiles, key=lambda tile: not tile.warnings)

@@ -1,7 +1,6 @@
 """Sets a model's thresholds: predictions for the validation scans are kept in a folder, and then weighed together."""
 
 import io
-import logging
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from dist_ad.config.section import Section
 from dist_ad.data.case import AnyScan, Case, Label
 from dist_ad.distributed import stop, world
 from dist_ad.distributed.threads import ahead
-from dist_ad.errors import Interrupted, UserError, reading, refuse_or_skip
+from dist_ad.errors import Interrupted, UserError, log, reading, refuse_or_skip
 from dist_ad.files import digest, remove, remove_drafts, replacing
 from dist_ad.networks.runtime import Device
 from dist_ad.pipeline.description import check_is_free
@@ -32,8 +31,6 @@ from dist_ad.pipeline.shard import find_cases
 from dist_ad.progress import Progress
 from dist_ad.stage import WEIGHTS
 from dist_ad.train.board import Board
-
-log = logging.getLogger(__name__)
 
 
 def _file(folder: Path, case: Case[Any]) -> Path:
@@ -87,9 +84,8 @@ def thresholds(
     found["calibration"]["on"] = origin
     for title, text in threshold_texts(found, found).items():
         log.info(f"calibrate: {title.lower()} {text}")
-    log.info(
-        f"calibrate: {', '.join(f'{k} {v:.3g}' for k, v in found['calibration'].items() if not isinstance(v, str))}"
-    )
+    numbers = (f"{key} {value:.3g}" for key, value in found["calibration"].items() if not isinstance(value, str))
+    log.info(f"calibrate: {', '.join(numbers)}")
     return found
 
 

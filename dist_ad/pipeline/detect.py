@@ -1,6 +1,5 @@
 """Scores cases with a trained model. Ranks divide the cases, and a rerun does only the missing ones."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,15 +11,13 @@ from dist_ad.data.case import AnyScan, C, Case, S
 from dist_ad.distributed import stop, world
 from dist_ad.distributed.threads import MOST_WORKERS, helpers
 from dist_ad.distributed.world import ALONE, World
-from dist_ad.errors import Interrupted, UserError
+from dist_ad.errors import Interrupted, UserError, log
 from dist_ad.networks.runtime import Device
 from dist_ad.pipeline.modality import P, Prediction
 from dist_ad.pipeline.model import Model
 from dist_ad.pipeline.predictor import Predictor
 from dist_ad.pipeline.results import claim_folder
 from dist_ad.progress import Progress
-
-log = logging.getLogger(__name__)
 
 
 def _unfinished(cases: Sequence[C], is_done: Callable[[C], bool], ranks: World) -> tuple[list[C], dict[str, str]]:

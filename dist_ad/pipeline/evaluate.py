@@ -1,6 +1,5 @@
 """Compares the results of `detect` with the scans' labels and masks."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,13 +10,12 @@ import numpy as np
 
 from dist_ad.data.case import C, Case, Label, S
 from dist_ad.distributed import stop
+from dist_ad.errors import log
 from dist_ad.evaluation.intervals import case_figures, precision_interval, with_numbered_patients
 from dist_ad.evaluation.metrics import PooledPrecision, dice
 from dist_ad.pipeline.modality import AnyModality
 from dist_ad.pipeline.results import AnyResults, InputFinder, Record
 from dist_ad.progress import Progress
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

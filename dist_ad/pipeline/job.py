@@ -1,6 +1,5 @@
 """A job's stages: the detector's own, between those that every job has. Building them imports no torch."""
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,13 @@ from dist_ad.config.data import PHANTOMS, Phantoms, origin_of
 from dist_ad.config.section import Section
 from dist_ad.data.manifest import Columns, is_manifest, read_manifest
 from dist_ad.data.splits import Cohort, write_external_listing, write_listings
-from dist_ad.errors import UserError, refuse_or_skip
+from dist_ad.errors import UserError, log, refuse_or_skip
 from dist_ad.files import files_under, read_json, stamp, write_json
 from dist_ad.pipeline import registry
 from dist_ad.pipeline.detector import AnyDetector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import AnyModality
 from dist_ad.pipeline.shard import find_cases, listed, stored
 from dist_ad.stage import WEIGHTS, Contents, Stage, StageContext
-
-log = logging.getLogger(__name__)
 
 LISTINGS = TRAIN, VAL = "shard/train.json", "shard/val.json"
 MODEL, DETECTIONS = "calibrate/model", "detect/detections"
@@ -165,9 +162,8 @@ class Detect(Stage):
 
         model = Model(context.inputs[MODEL], context.execution.runtime.as_overrides())
         cases = listed(self.detector.modality, context.inputs[self.listing])
-        refuse_or_skip(
-            detect(model, cases, context.out / "detections", context.shared), len(cases), self.skip_bad_cases
-        )
+        failures = detect(model, cases, context.out / "detections", context.shared)
+        refuse_or_skip(failures, len(cases), self.skip_bad_cases)
 
 
 class Evaluate(Stage):
@@ -218,18 +214,9 @@ def stages(job: JobSettings) -> dict[str, Stage]:
     graph: list[Stage] = [WritePhantoms(modality=modality, phantoms=data.phantoms)] if data.source == PHANTOMS else []
     graph.append(Shard(modality=modality, cohort=cohort, source=source("source", data.source)))
     graph += [stage for stage in own if MODEL not in stage.needs]
-    graph += [
-        Sample(detector=detector, settings=job.model.before_thresholds(), weights=weights, skip_bad_cases=skip),
-        Calibrate(
-            detector=detector,
-            settings=job.model,
-            weights=weights,
-            cohort=cohort,
-            calibration=job.calibration,
-            origin=origin_of(data.source),
-            presets=f"size={job.size} and method={job.method}",
-        ),
-    ]
+    model, presets, origin = job.model, f"size={job.size} and method={job.method}", origin_of(data.source)
+    graph.append(Sample(detector=detector, settings=model.before_thresholds(), weights=weights, skip_bad_cases=skip))
+    graph.append(Calibrate.of(job, detector=detector, settings=model, weights=weights, origin=origin, presets=presets))
     if data.external:
         graph.append(External(modality=modality, cohort=cohort, source=source("external", data.external)))
     graph += [
@@ -241,8 +228,6 @@ def stages(job: JobSettings) -> dict[str, Stage]:
     found: dict[str, Stage] = {}
     for stage in graph:
         if stage.name in found or not {need.partition("/")[0] for need in stage.needs} <= found.keys():
-            raise UserError(
-                f"{job.job}: the stage '{stage.name}' must have a name of its own, and follow all it needs."
-            )
+            raise UserError(f"{job.job}: the stage '{stage.name}' needs a name of its own, and must follow its needs.")
         found[stage.name] = stage
     return found

@@ -77,7 +77,7 @@ class Modality(ABC, Generic[C, S, P, R]):
     def write_phantoms(self, root: Path, settings: Any, external: bool) -> None: ...
 
     @abstractmethod
-    def calibrate(self, examples: Iterable[tuple[Label, S, P]], calibration: Any, settings: Any) -> dict[str, Any]:
+    def calibrate(self, examples: Iterable[tuple[Label, S, P]], rules: Any, settings: Any) -> dict[str, Any]:
         """The thresholds of a model with these `settings`, and under "calibration" how they were found."""
 
     @abstractmethod

@@ -36,6 +36,5 @@ def write_report(path: Path, modality: AnyModality, results: AnyResults, metrics
         facts |= {"Dice": f"{dices[name]:.2f}" if name in dices else ""} if dices else {}
         pictures = [results.root / name / picture for picture in results.pictures]
         cards.append(CaseCard(name, bool(record["flagged"]), facts, record["source"], warnings, table, pictures))
-    write_page(
-        path, f"{modality.title} anomaly report", {"Accuracy": figures, "Model": about}, metrics, results.legend, cards
-    )
+    sections = {"Accuracy": figures, "Model": about}
+    write_page(path, f"{modality.title} anomaly report", sections, metrics, results.legend, cards)

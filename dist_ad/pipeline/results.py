@@ -54,9 +54,8 @@ def claim_folder(root: Path, recipe: Recipe, cases: Sequence[Case[Any]]) -> None
             raise UserError(f"{root} already holds a {held[0]}. Give another folder.")
         # A folder of results is passed over in every search for scans.
         names = (file.name.lower() for _, files in (walk_inputs(root) if root.is_dir() else ()) for file in files)
-        if any(Path(case.source).is_relative_to(root.absolute()) for case in cases) or any(
-            name.endswith(SCAN_ENDINGS) for name in names
-        ):
+        holds_a_case = any(Path(case.source).is_relative_to(root.absolute()) for case in cases)
+        if holds_a_case or any(name.endswith(SCAN_ENDINGS) for name in names):
             raise UserError(f"{root} holds scans. Give the results a folder of their own.")
         write_json(root / RESULTS_MARKER, {"format_version": FORMAT_VERSION, **recipe})
     elif read_recipe(root) != recipe:

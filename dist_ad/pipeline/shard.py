@@ -1,6 +1,5 @@
 """From a source to its cases, and from those to a store."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,11 +12,9 @@ from dist_ad.data.ledger import WHOLE, Ledger, Part
 from dist_ad.data.splits import read_listing
 from dist_ad.data.store import content_of
 from dist_ad.distributed.threads import for_each
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.files import digest
 from dist_ad.pipeline.modality import AnyModality, Modality
-
-log = logging.getLogger(__name__)
 
 
 def find_cases(modality: Modality[C, Any, Any, Any], source: Path) -> list[C]:
@@ -33,15 +30,10 @@ def find_cases(modality: Modality[C, Any, Any, Any], source: Path) -> list[C]:
 
 
 def shard(
-    modality: Modality[C, Any, Any, Any],
-    source: Path,
-    cases: Sequence[C],
-    root: Path,
-    workers: int | None = None,
-    part: Part = WHOLE,
+    modality: AnyModality, source: Path, cases: Sequence[C], root: Path, workers: int | None = None, part: Part = WHOLE
 ) -> dict[str, str]:
     """Add the cases of `source` that are new or changed. Returns the cause of each failure, by case."""
-    from dist_ad.report.quality import write_quality_page
+    from dist_ad.report.page import write_quality_page
 
     store, ledger = modality.store(root, create=True), Ledger(root)
     ledger.expect(source, [case.name for case in cases], set(store.names()))

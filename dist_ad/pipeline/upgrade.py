@@ -8,6 +8,7 @@ from dist_ad.stage import WEIGHTS, Contents, key_of
 
 Json = dict[str, Any]
 
+DETECTORS_OF_FORMAT_4 = "pet_performer", "pet_baseline", "oct_vqgan", "oct_features", "oct_baseline"
 #: For each format of the Performer, the settings that switch off what it added.
 PERFORMER_ADDITIONS: dict[int, Json] = {
     2: {"field_of_view": {"registration": "none"}},
@@ -70,13 +71,7 @@ def earlier_key(job: JobSettings, name: str, key: Json, contents: Contents) -> J
 
     Everything up to the weights does, until the stage's version is raised. Scoring is done again.
     """
-    if key["versions"] != [1] or job.job not in (
-        "pet_performer",
-        "pet_baseline",
-        "oct_vqgan",
-        "oct_features",
-        "oct_baseline",
-    ):
+    if key["versions"] != [1] or job.job not in DETECTORS_OF_FORMAT_4:
         return None
     every, own = job.model_dump(mode="json"), key["settings"]
     every |= {section: own[section] for section in ("lpips", "backbone") if section in own}

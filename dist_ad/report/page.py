@@ -1,16 +1,18 @@
-"""A report as one HTML file that needs no network."""
+"""The report and a store's quality page, each as one HTML file that needs no network."""
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader
 from PIL import Image
 
 from dist_ad import __version__
+from dist_ad.data.store import Tile
 from dist_ad.errors import reading
 from dist_ad.files import TEXT, replacing
 
@@ -65,3 +67,13 @@ def write_page(
 
     values = {"curves": data_url(lambda: curves({"": metrics})), "cards": list(_with_pictures(cases))}
     render("page.html.jinja", path, title=title, sections=sections, legend=legend, cases=cases, **values)
+
+
+def thumbnail(pixels: np.ndarray, size: tuple[int, int]) -> str:
+    Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR).save(content := io.BytesIO(), "jpeg", quality=70)
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def write_quality_page(store: Path, legend: str, tiles: Iterable[Tile], refused: Mapping[str, str]) -> None:
+    page = store / "quality.html"
+    render("quality.html.jinja", page, title="Quality of a store", legend=legend, tiles=tiles, refused=refused)

@@ -61,9 +61,9 @@ class BaselineTask(Task):
     def _gan(self, critic: Critic, images: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, dict[str, Tensor]]:
         """Wasserstein's, with a gradient penalty."""
         made = cast(FAnoGan, self.network).generator(self._noise(draws, images.device))
-        shares = torch.tensor([seed_from(draw.seed, "mix") / 2**63 for draw in draws])
-        shares = shares.to(images.device, non_blocking=True).view(-1, *[1] * (images.ndim - 1))
-        mixed = torch.lerp(images, made.detach(), shares).requires_grad_()
+        fractions = torch.tensor([seed_from(draw.seed, "mix") / 2**63 for draw in draws])
+        fractions = fractions.to(images.device, non_blocking=True).view(-1, *[1] * (images.ndim - 1))
+        mixed = torch.lerp(images, made.detach(), fractions).requires_grad_()
         [slopes] = torch.autograd.grad(critic(mixed)[0].sum(), mixed, create_graph=True)
         fake, real = critic(torch.cat([made.detach(), images]))[0].chunk(2)
         penalty = GRADIENT_PENALTY * (slopes.flatten(1).norm(dim=1) - 1).square()

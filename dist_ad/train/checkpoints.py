@@ -1,24 +1,24 @@
-"""Checkpoints: written in the background, renamed into place, and checked before they are trusted."""
+"""Checkpoints: written in the background, renamed into place, checked before they are trusted, and averaged."""
 
-import logging
+import hashlib
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
-from safetensors.torch import load
+from safetensors.torch import load, save
+from torch import nn
 
 from dist_ad.config.execution import Checkpoints
 from dist_ad.distributed.threads import helpers
 from dist_ad.distributed.world import World
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.files import check_format, digest_path, discard, read_json, remove_drafts, replacing, write_json
 from dist_ad.networks.weights import save_weights
-from dist_ad.train.engine import State
-
-log = logging.getLogger(__name__)
+from dist_ad.train.engine import NETWORK, State, part_of
 
 FORMAT_VERSION = 1
 STATE = "state.safetensors"
@@ -105,3 +105,21 @@ def non_finite(what: str, step: int, folder: Path) -> UserError:
         f"Training stopped: {what} is not finite at step {step}. Checkpoints in {folder} are from before that. "
         "Lower the learning rate, or set runtime.precision=fp32."
     )
+
+
+def average_checkpoints(network: nn.Module, folder: Path, count: int) -> list[int]:
+    """Fill `network` with the mean of its last `count` checkpoints, and return their steps.
+
+    Buffers come from the newest alone: the mean of two codebooks, or of two draws of random features, is neither.
+    """
+    newest = {step: part_of(state, NETWORK) for step, state in islice(intact_checkpoints(folder), count)}
+    if len(newest) < count:
+        raise UserError(f"{folder} holds {len(newest)} intact checkpoint(s), not {count}. See checkpoints.keep.")
+    states = list(newest.values())
+    means = {name: sum(state[name].double() for state in states) / count for name, _ in network.named_parameters()}
+    network.load_state_dict(states[0] | means)
+    return sorted(newest)
+
+
+def weights_digest(weights: State) -> str:
+    return hashlib.sha256(save({name: tensor.contiguous() for name, tensor in weights.items()})).hexdigest()

@@ -1,6 +1,5 @@
 """The one training loop. It knows no model."""
 
-import logging
 import math
 import time
 from collections import defaultdict
@@ -14,7 +13,7 @@ from torch import Tensor
 from dist_ad.config.training import Training
 from dist_ad.data.order import Draw, global_batch, micro_batches
 from dist_ad.distributed import stop, world
-from dist_ad.errors import Interrupted, UserError
+from dist_ad.errors import Interrupted, UserError, log
 from dist_ad.files import seed_from
 from dist_ad.networks.runtime import Device
 from dist_ad.progress import Progress
@@ -25,8 +24,6 @@ from dist_ad.train.engine import NETWORK, Engine, State, part_of
 from dist_ad.train.feed import Feed, MicroBatches, load_batch
 from dist_ad.train.task import LOSS, PICTURE, Samples, Task
 from dist_ad.train.zero import ZeroEngine
-
-log = logging.getLogger(__name__)
 
 
 def learning_rate(training: Training, step: int, total_steps: int) -> float:

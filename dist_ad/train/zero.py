@@ -44,9 +44,8 @@ class ZeroEngine(Engine):
             # Otherwise it spends a minute compiling a shared-memory exchange that serves inference alone.
             vars(deepspeed.ops)["__compatible_ops__"] = {}
         if not dist.is_initialized():
-            dist.init_process_group(
-                "nccl" if place.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
-            )
+            backend = "nccl" if place.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
         size, count = accumulation(self.training.batch_size, self.world.size, self.training.micro_batch_size)
         config = {

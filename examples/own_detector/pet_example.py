@@ -67,8 +67,7 @@ class ExampleDetector(ad.PetDetector[ExampleJob, ExampleSettings]):
     Job, Settings = ExampleJob, ExampleSettings
 
     def stages(self, job: ExampleJob) -> list[ad.Stage]:
-        train = Train(start=job.start, training=job.training, images=job.images, width=job.width)
-        return [*ad.common_space(job), train]
+        return [*ad.common_space(job), Train.of(job)]
 
     def build(self, settings: ExampleSettings) -> Predictor:
         return Predictor(settings)

@@ -82,7 +82,7 @@ def test_both_sides_of_the_other_contests_run(monkeypatch, name, package):
     monkeypatch.setattr(measure, "MOST_REPEATS", 1)
     monkeypatch.setattr(oct_scoring, "SCANS", 1)
     job = load_job(CONTESTS[name].job, ["runtime.device=cpu"])
-    _, peer, _ = next(CONTESTS[name].peer(job.runtime, None))
+    _, peer, _ = next(CONTESTS[name].peer.settings(job.runtime, None))
     for build in (CONTESTS[name].ours, peer):
         found = measure.measure(build, job, job.runtime)
         assert 0 < found.seconds < math.inf and found.peak_gib > 0

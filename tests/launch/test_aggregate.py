@@ -10,6 +10,7 @@ from dist_ad.launch.aggregate import aggregate
 from tests.support import TINY, dist_ad, only
 
 pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

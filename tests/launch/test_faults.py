@@ -44,6 +44,7 @@ def with_fault(fault, step):
     return {**os.environ, "PYTHONPATH": str(Path(__file__).parent / "faults"), "FAULT": f"{fault} step-{step:09d}"}
 
 
+@pytest.mark.slow
 def test_a_run_survives_one_fault_after_another(start, tmp_path):
     calm, run = tmp_path / "calm", tmp_path / "run"
     in_a_process("launch", *LONG, f"run_dir={calm}")
@@ -87,6 +88,7 @@ def test_a_run_survives_one_fault_after_another(start, tmp_path):
     assert len(ours) > STEPS / 2 and {(e.step, e.value) for e in ours} <= {(e.step, e.value) for e in theirs}
 
 
+@pytest.mark.slow
 def test_a_live_run_refuses_a_second_launch_and_can_be_watched_and_cancelled(start, tmp_path):
     run = tmp_path / "run"
     launcher, _ = start(run, "pet_vqgan.training.steps=1000000", "ranks_per_node=1")
@@ -98,6 +100,7 @@ def test_a_live_run_refuses_a_second_launch_and_can_be_watched_and_cancelled(sta
     assert re.search(r"pet_vqgan +cancelled", dist_ad("status", run).stdout)
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_ends_the_job(start, tmp_path):
     launcher, ranks = start(tmp_path / "run", "pet_vqgan.training.steps=1000000", "rank_timeout_minutes=0.1")
     ranks[1].suspend()

@@ -3,8 +3,7 @@ import pytest
 from dist_ad.config.networks import Backbone
 from dist_ad.config.training import Lpips
 from dist_ad.errors import UserError
-from dist_ad.launch.jobs import load_job
-from dist_ad.launch.project import init
+from dist_ad.launch.jobs import init, load_job
 from dist_ad.train import pretrained
 
 

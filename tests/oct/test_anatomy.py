@@ -11,6 +11,7 @@ from dist_ad.errors import UserError
 from dist_ad.evaluation.metrics import dice
 from dist_ad.oct.anatomy.retina import ABOVE, DEPTH_ROWS, THICKNESS, best_path, find_retina
 from dist_ad.oct.anatomy.roi import gabor_roi, resize, white_border, without_border
+from dist_ad.oct.modality import OCT
 from dist_ad.oct.phantoms import phantom
 from dist_ad.oct.synthesis.perturb import perturb
 from dist_ad.oct.synthesis.scanners import degrade, reframe
@@ -78,7 +79,7 @@ def first_tissue_rows(pixels):
 
 
 def test_real_retinas_reach_from_the_first_tissue_to_the_brightest_band_which_comes_out_flat():
-    normal = [e for name in ("oct-formats/kermany/NORMAL", "oct-dme/val/NORMAL") for e in find_cases(shared(name))]
+    normal = [e for name in ("oct-formats/kermany/NORMAL", "oct-dme/val/NORMAL") for e in find_cases(OCT, shared(name))]
     for entry in normal:
         retina = find_retina(pixels := entry.read().pixels)
         # Any of the outer bands may be the brightest. At half its height they are one band, the epithelium included.

@@ -42,6 +42,7 @@ def test_the_demo_needs_no_download(tmp_path, monkeypatch):
     assert board(only(run.glob("tensorboard/vqgan-*"))).Tags()["images"]
 
 
+@pytest.mark.slow
 def test_the_feature_detector_finds_lesions_and_its_figures_are_scikit_learns(run):
     metrics, rows = read_json(run / "metrics.json"), read_csv(run / "detections/scores.csv")
     assert metrics["auroc"] > 0.9 and metrics["pixel_ap"] > 0.4
@@ -68,6 +69,7 @@ def test_the_feature_detector_finds_lesions_and_its_figures_are_scikit_learns(ru
     assert maps.dtype == np.float32 and {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_volume_gets_a_score_an_en_face_map_and_areas(run, tmp_path):
     (source := tmp_path / "in").mkdir()
     frames = [phantom(seed, seed in (2, 3)) for seed in range(5)]
@@ -88,6 +90,7 @@ def test_a_volume_gets_a_score_an_en_face_map_and_areas(run, tmp_path):
     assert en_face.shape == (5, 384) and frames[row][1][:, column].any()
 
 
+@pytest.mark.slow
 def test_normal_scans_of_a_new_site_give_the_chosen_specificities(run, tmp_path):
     (source := tmp_path / "site").mkdir()
     for seed in range(19):
@@ -102,6 +105,7 @@ def test_normal_scans_of_a_new_site_give_the_chosen_specificities(run, tmp_path)
         recalibrate(run / "model", source, run / "model", [])
 
 
+@pytest.mark.slow
 def test_an_external_set_is_scored_on_its_own_grids_evaluated_and_reported(run, tmp_path):
     source = shared("oct-formats/kermany")
     detect(run / "model", find_cases(OCT, source), tmp_path)
@@ -112,6 +116,7 @@ def test_an_external_set_is_scored_on_its_own_grids_evaluated_and_reported(run, 
     assert (tmp_path / "report.html").read_text().count("data:image/jpeg") == 15
 
 
+@pytest.mark.slow
 def test_ranks_give_the_same_scores_and_a_rerun_does_nothing(tiny_oct_run, tmp_path):
     source = only(tiny_oct_run.glob("stages/phantoms-*/scans")) / "test"
     command = "detect", tiny_oct_run / "model", source, tmp_path, "runtime.precision=fp32", "runtime.device=CPU"
@@ -125,6 +130,7 @@ def test_ranks_give_the_same_scores_and_a_rerun_does_nothing(tiny_oct_run, tmp_p
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")} == written
 
 
+@pytest.mark.slow
 def test_aggregate_averages_the_outline_network_and_calibrates_it(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run", symlinks=True)
     dist_ad("aggregate", copy, tmp_path / "model", "--average", "2")

@@ -64,6 +64,7 @@ def test_a_huge_later_token_changes_nothing_earlier_and_keeps_gradients_finite()
     assert all(x.isfinite().all() for x in (after, *gradients))
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_an_h100_and_fits_its_shared_memory(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = REPOSITORY / "tests/ops/compile_for_sm90.py"

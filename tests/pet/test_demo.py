@@ -26,6 +26,7 @@ def voxels(path):
     return nib.load(path).get_fdata()
 
 
+@pytest.mark.slow
 def test_the_demo_beats_a_suv_threshold_threefold(demo_run):
     run, done = demo_run
     assert str(run / "report.html") in done.stdout and "LPIPS is switched off" in done.stderr
@@ -45,6 +46,7 @@ def test_the_demo_beats_a_suv_threshold_threefold(demo_run):
     assert metrics["best_dice_upper_bound"] >= metrics["dice"]
 
 
+@pytest.mark.slow
 def test_tensorboard_and_the_report_show_the_run(demo_run):
     run, _ = demo_run
     common = {"loss/total", "speed/samples_per_second", "speed/fraction_waiting_for_data", "memory/gib"}
@@ -62,6 +64,7 @@ def test_tensorboard_and_the_report_show_the_run(demo_run):
     assert "upper bound" in page and "synthetic phantoms" in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["normal", "unlabelled"])
 def test_calibration_without_masks_finds_a_useful_threshold(demo_run, tmp_path, rule):
     run = shutil.copytree(demo_run[0], tmp_path / "run", symlinks=True)
@@ -83,6 +86,7 @@ def test_calibration_without_masks_finds_a_useful_threshold(demo_run, tmp_path, 
         assert metrics["flagged_share_with_lesions"] > 0.8
 
 
+@pytest.mark.slow
 def test_detect_answers_on_the_inputs_own_grid(demo_run, tmp_path):
     """Another spacing, axis order and origin than the model's, a lesion far above its ceiling, and an awkward name."""
     scan = phantom(7, 5, with_lesions=False)
@@ -156,6 +160,7 @@ def test_a_damaged_model_is_refused(tiny_run, tmp_path):
         detect(tmp_path / "model", [], tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_the_demos_suspects_are_in_the_scans_with_lesions_and_follow_their_warps(demo_run):
     shards = TarShards(only(demo_run[0].glob("stages/suspects-*")) / "train")
     masks = np.stack([shards[index]["suspect"] for index in range(len(shards))]).reshape(64, 3, 10, 7, 20)

@@ -7,9 +7,9 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.pet.phantoms import phantom
 from dist_ad.pet.scan import Scan
 from dist_ad.pet.settings import Augmentation, FieldOfView, Intensity, TrainingImages
-from dist_ad.pet.space import view
 from dist_ad.pet.space.augment import augment, warp
 from dist_ad.pet.space.intensity import to_network, to_suv
+from dist_ad.pet.space.view import view
 
 SCAN = phantom(1, 20, with_lesions=True)
 FIELD = FieldOfView(shape=(24, 16, 44), spacing_mm=(20, 20, 20), registration="none")

@@ -47,7 +47,7 @@ def test_thousands_of_cases_are_all_ranked_and_the_pictures_are_bounded(tmp_path
     page.write_page(tmp_path / "report.html", "", {}, {}, "", cases)
     text = (tmp_path / "report.html").read_text()
     assert "<td>5000</td><td>case4999</td>" in text and len(text) < 600_000
-    assert re.findall(r'href="(case-\d+)', text) == re.findall(r'id="(case-\d+)', text) != []
+    assert re.findall(r'href="#(case-\d+)', text) == re.findall(r'id="(case-\d+)', text) != []
 
 
 @pytest.fixture(scope="module")

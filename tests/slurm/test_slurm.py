@@ -91,6 +91,13 @@ def test_the_whole_job_runs_on_two_nodes(run, tiny_run, engine):
     assert "Report:" in dist_ad("launch", *arguments).stdout and not Records(run).launch()["jobs"]
 
 
+def test_a_detector_from_another_package_runs_on_two_nodes(run):
+    few = (f"data.phantoms.{own}" for own in ("train=4", "val=2", "test=2", "spacing_mm=25"))
+    small = "size=demo", "data.source=phantoms", "field_of_view.shape=16,12,32", "training.steps=4", *few
+    dist_ad("launch", "pet_example", *small, "cluster=slurm", "nodes=2", "engine=zero2", f"run_dir={run}", "--wait")
+    assert "2 rank(s), zero2" in job_log(run, "denoiser") and len(read_csv(run / "detections/scores.csv")) == 2
+
+
 def test_training_survives_what_the_cluster_does(prepared, tiny_run, tmp_path):
     run, calm = prepared, shutil.copytree(tiny_run, tmp_path / "calm", symlinks=True)
     shutil.rmtree(run / "checkpoints")

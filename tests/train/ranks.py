@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from dist_ad.bench.workloads import task_of
 from dist_ad.distributed.world import joined
 from dist_ad.launch.jobs import load_job
-from dist_ad.oct.anatomy.views import square_view
+from dist_ad.oct.anatomy.roi import square_view
 from dist_ad.oct.phantoms import phantom
 from dist_ad.oct.scan import BScan
 from dist_ad.stage import StageContext

@@ -11,6 +11,7 @@ from tests.support import REPOSITORY, board, torchrun
 from tests.train.ranks import ENGINES, FUSED_ENGINES, NETWORKS
 
 pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.slow
 
 #: In fp32. Five steps move a weight by up to 3e-3, and only the order of sums differs.
 TOLERANCE = {"atol": 2e-5, "rtol": 1e-4}

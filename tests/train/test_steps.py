@@ -72,6 +72,7 @@ except Interrupted:
 """
 
 
+@pytest.mark.slow
 def test_a_requeued_job_finds_its_compiled_graphs_on_another_node(tmp_path):
     def cache_hits(node):
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / node)}

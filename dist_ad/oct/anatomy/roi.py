@@ -2,8 +2,11 @@
 
 import numpy as np
 from PIL import Image
+from PIL.Image import Resampling
 from scipy import ndimage
 from skimage.filters import threshold_otsu
+
+from dist_ad.oct.scan import Arrays, BScan
 
 WHITE = 245
 #: The region is found at this size, whatever the scan's.
@@ -13,9 +16,7 @@ GABOR_WAVELENGTHS = (6, 12, 24)
 
 def resize(image: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Bilinear, and averaging where it shrinks. Masks stay masks, and all else becomes float32."""
-    resized = np.array(
-        Image.fromarray(image.astype(np.float32)).resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
-    )
+    resized = np.array(Image.fromarray(image.astype(np.float32)).resize((shape[1], shape[0]), Resampling.BILINEAR))
     return resized > 0.5 if image.dtype == bool else resized
 
 
@@ -67,3 +68,9 @@ def gabor_roi(image: np.ndarray) -> np.ndarray:
     kept = np.concatenate([[False], areas >= 0.06 * areas.max()])[regions]
     filled = np.maximum.accumulate(kept) & np.maximum.accumulate(kept[::-1])[::-1]
     return resize(filled, image.shape)
+
+
+def square_view(scan: BScan, side: int) -> Arrays:
+    image, _ = without_border(scan.pixels)
+    roi = gabor_roi(image) if scan.roi is None else scan.roi
+    return {"image": (255 * resize(image, (side, side))).round().astype(np.uint8), "roi": resize(roi, (side, side))}

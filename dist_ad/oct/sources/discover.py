@@ -1,21 +1,18 @@
 """Finds the B-scans in a folder or a manifest."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from dist_ad.data.manifest import Row, is_manifest, plain_id, read_manifest
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.files import digest, safe_name, walk_inputs
 from dist_ad.oct.modality import COLUMNS
 from dist_ad.oct.scan import OctCase
 from dist_ad.oct.sources.files import Header, Spacing, files_of, read_header
 from dist_ad.oct.sources.layout import Place, pair_masks, places
 from dist_ad.oct.sources.recording import Patient, Recording
-
-log = logging.getLogger(__name__)
 
 
 def _header(path: Path) -> tuple[Header, str | None] | None:
@@ -55,9 +52,8 @@ def _in_folder(source: Path) -> Iterator[Recording]:
             volume, position = safe_name([*first.parent.parts, digest(header.series)[:8]]), header.position
         name = safe_name([*file.parent.parts, file.stem if file.suffix[1:2].isalpha() else file.name])
         patient, mask = header.patient or place.patient or file.as_posix(), root / masks[0] if masks else None
-        yield Recording(
-            root / file, name, header.frames, patient, place.split, place.label, volume, position, mask, None, problem
-        )
+        annotations = patient, place.split, place.label, volume, position, mask
+        yield Recording(root / file, name, header.frames, *annotations, None, problem)
 
 
 def _listed_spacing(row: Row) -> Spacing | None:
@@ -93,9 +89,8 @@ def _in_manifest(manifest: Path) -> Iterator[Recording]:
         positions[volume] += bool(volume)
         split, label = row.split if "split" in filled else place.split, row.label if "label" in filled else place.label
         mask, spacing = row.path("mask"), _listed_spacing(row)
-        yield Recording(
-            path, name, header.frames, patient, split, label, volume, positions[volume], mask, spacing, problem
-        )
+        annotations = patient, split, label, volume, positions[volume], mask
+        yield Recording(path, name, header.frames, *annotations, spacing, problem)
 
 
 def discover(source: Path) -> list[OctCase]:

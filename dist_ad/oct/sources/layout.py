@@ -100,9 +100,8 @@ def places(top: str, files: Sequence[Path]) -> list[Place]:
 
         known = [name for name in folders[1:] if RETOUCH_FOLDER.fullmatch(name) or SRINIVASAN_FOLDER.fullmatch(name)]
         in_name = [leading[1]] if (leading := _LEADING_ID.match(stem)) else []
-        return next(
-            iter([*known, *named_after(classes | SPLIT_WORDS.keys()), *in_name, *named_after(SPLIT_WORDS)]), None
-        )
+        candidates = [*known, *named_after(classes | SPLIT_WORDS.keys()), *in_name, *named_after(SPLIT_WORDS)]
+        return next(iter(candidates), None)
 
     found = []
     for file, folders in zip(files, folders_of, strict=True):

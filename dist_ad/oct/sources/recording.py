@@ -54,20 +54,14 @@ class Recording:
 
     def cases(self, patient: Patient) -> Iterator[OctCase]:
         image = digest([_stamp([self.path]), self.spacing_mm, self.volume])
-        annotations = digest(
-            [self.mask and (str(self.mask), patient.stamp), patient.key, self.split, self.label, self.position]
-        )
+        mask = self.mask and (str(self.mask), patient.stamp)
+        annotations = digest([mask, patient.key, self.split, self.label, self.position])
         for frame, name in enumerate(self.case_names()):
             volume, position = (self.name, frame) if self.frames > 1 else (self.volume, self.position)
             about: dict[str, Any] = {"name": name, "source": str(self.path), "frame": frame, "patient": patient.key}
             about |= {"split": self.split, "label": self.label, "volume": volume, "position": position}
-            yield OctCase(
-                **about,
-                stamp=image,
-                annotation_stamp=annotations,
-                load=partial(_read, self, frame, patient),
-                problem=self.problem,
-            )
+            load = partial(_read, self, frame, patient)
+            yield OctCase(**about, stamp=image, annotation_stamp=annotations, load=load, problem=self.problem)
 
 
 def _read_whole(file: Recording) -> tuple[Stack, list[np.ndarray] | None]:

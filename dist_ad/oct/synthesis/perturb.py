@@ -51,12 +51,12 @@ def _bump(random: Randomness, centre: Tensor, half_width: Tensor) -> Tensor:
 
 def _darken(scan: Negative, random: Randomness, field: Tensor, dark: Tensor) -> Negative:
     """Fluid where `field` is above 0. It is between the vitreous and the tissue in grey, and keeps some speckle."""
-    share = (0.5 + field * random.log_uniform(2, 10)).clamp(0, 1) * scan.retina
+    fraction = (0.5 + field * random.log_uniform(2, 10)).clamp(0, 1) * scan.retina
     smooth = box_blur(scan.image, 3, 5)
-    around = (smooth * share).sum((2, 3), keepdim=True) / share.sum((2, 3), keepdim=True).clamp(min=1)
+    around = (smooth * fraction).sum((2, 3), keepdim=True) / fraction.sum((2, 3), keepdim=True).clamp(min=1)
     tissue = torch.minimum(smooth, around).lerp(around, random.uniform(0, 0.8))
     fluid = dark.lerp(tissue, random.uniform(-0.1, 0.6).clamp(min=0)) + (scan.image - smooth) * random.uniform(0.3, 1)
-    return replace(scan, image=scan.image.lerp(fluid, share), fluid=torch.maximum(scan.fluid, share))
+    return replace(scan, image=scan.image.lerp(fluid, fraction), fluid=torch.maximum(scan.fluid, fraction))
 
 
 def _oedema(
@@ -117,18 +117,18 @@ def _deposits(scan: Negative, random: Randomness, at: Tensor, size: Tensor) -> N
     near = _bump(random, at, unit * random.log_uniform(0.4, 3)) - ((depth - random.uniform(0.4, 0.65)) / 0.25).square()
     grain = unit * random.log_uniform(0.04, 0.12)
     field = random.clouds(random.rows / grain, random.columns / grain) + 1.5 * near - random.uniform(2.2, 3.2)
-    share = (0.5 + 1.5 * field).clamp(0, 1) * (near > -0.3) * (size > 0) * scan.retina
+    fraction = (0.5 + 1.5 * field).clamp(0, 1) * (near > -0.3) * (size > 0) * scan.retina
     bright = box_blur(scan.image, 1, 5).amax((2, 3), keepdim=True) * random.uniform(0.7, 1.05)
-    shade = (-share.cumsum(2) / unit * random.uniform(0, 5)).exp()
-    image = (scan.image * shade).lerp(bright, share)
-    return replace(scan, image=image, fluid=scan.fluid * (1 - share), altered=torch.maximum(scan.altered, share))
+    shade = (-fraction.cumsum(2) / unit * random.uniform(0, 5)).exp()
+    image = (scan.image * shade).lerp(bright, fraction)
+    return replace(scan, image=image, fluid=scan.fluid * (1 - fraction), altered=torch.maximum(scan.altered, fraction))
 
 
 @torch.no_grad()
 def perturb(
     images: Tensor, retinas: Tensor, seeds: Sequence[int], epithelium: float, deposits: bool, spare: float = 0
 ) -> Negative:
-    """`epithelium` is that layer's depth, as a share of the mask's. A share `spare` of the images stay as they are."""
+    """`epithelium` is that layer's depth, as a fraction of the mask's. A fraction `spare` of the images are left."""
     with torch.autocast(images.device.type, enabled=False):
         random, nothing = Randomness(seeds, "perturb", images), torch.zeros_like(images)
         scan = Negative(images, retinas.float(), nothing, nothing)

@@ -38,6 +38,5 @@ def degrade(images: Tensor, inside: Tensor, seeds: Sequence[int]) -> Tensor:
     fine = random.normal(images.shape[2:])
     speckle = fine.lerp(3 * box_blur(fine, 3, 3), random.uniform(0, 0.6))
     strength = random.uniform(-0.05, 0.11).clamp(min=0)
-    return (
-        VITREOUS + random.uniform(-0.04, 0.04) + signal + strength * speckle * (0.7 + signal * random.uniform(0, 1.5))
-    )
+    level = VITREOUS + random.uniform(-0.04, 0.04)
+    return level + signal + strength * speckle * (0.7 + signal * random.uniform(0, 1.5))

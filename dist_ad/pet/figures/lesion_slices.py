@@ -38,10 +38,8 @@ def lesion_slices(volumes: Mapping[str, Volume], table: Sequence[Mapping[str, fl
     """A JPEG with a row for each of the first lesions of `table`."""
     table, suv = table[:MOST_LESIONS], volumes["suv"]
     sheet = Image.new("RGB", (6 * WIDTH, TITLE_HEIGHT + HEIGHT * len(table)), "white")
-    pen, middle_mm = (
-        ImageDraw.Draw(sheet),
-        transform(suv.affine, np.array(ndimage.center_of_mass(suv.voxels > BODY_SUV))),
-    )
+    pen = ImageDraw.Draw(sheet)
+    middle_mm = transform(suv.affine, np.array(ndimage.center_of_mass(suv.voxels > BODY_SUV)))
     for row, lesion in enumerate(table):
         lesion_mm, top = np.array([lesion[f"{axis}_mm"] for axis in "xyz"]), TITLE_HEIGHT + row * HEIGHT
         for side, (plane, (up, letter)) in enumerate(PLANES.items()):
@@ -56,9 +54,8 @@ def lesion_slices(volumes: Mapping[str, Volume], table: Sequence[Mapping[str, fl
                 for text, x, y in (("R", 6, HEIGHT - 8), ("L", WIDTH - 6, HEIGHT - 8), (letter, WIDTH / 2, 7)):
                     pen.text((left + x, top + y), text, UNSEEN, anchor="mm")
                 if row == 0:
-                    pen.text(
-                        (left + WIDTH / 2, TITLE_HEIGHT / 2), f"{title}, {plane}", "black", anchor="mm", font_size=12
-                    )
+                    place = left + WIDTH / 2, TITLE_HEIGHT / 2
+                    pen.text(place, f"{title}, {plane}", "black", anchor="mm", font_size=12)
         pen.text((3, top + 2), f"Lesion {lesion['lesion']}", FOUND, font_size=12)
     sheet.save(jpeg := io.BytesIO(), "jpeg", quality=85, subsampling=0)
     return jpeg.getvalue()

@@ -21,7 +21,7 @@ def _draw(axes: Axes, plane: np.ndarray, aspect: float, **style: object) -> None
     axes.imshow(plane[::-1].T, origin="lower", aspect=aspect, interpolation="bilinear", **style)  # type: ignore[arg-type]
 
 
-def _outline(axes: Axes, plane: np.ndarray, colour: str) -> None:
+def _contour(axes: Axes, plane: np.ndarray, colour: str) -> None:
     if plane.any() and min(plane.shape) > 1:
         axes.contour(plane[::-1].T, [0.5], colors=colour, linewidths=0.9)
 
@@ -35,7 +35,7 @@ def overview_png(scan: Scan, volumes: Mapping[str, Volume], threshold: float) ->
 
     suv = upright(scan.suv.voxels)
     score, mask, healed, assessed = (upright(volumes[n].voxels) for n in ("anomaly", "mask", "healed", "assessed"))
-    outlines = [(mask, FOUND)] if scan.mask is None else [(upright(scan.mask), TRUE), (mask, FOUND)]
+    contours = [(mask, FOUND)] if scan.mask is None else [(upright(scan.mask), TRUE), (mask, FOUND)]
     x_mm, y_mm, z_mm = scan.suv.as_ras().grid.spacing_mm
     depth = int(np.unravel_index(score.argmax(), score.shape)[1])
     depth_ratio = suv.shape[1] * y_mm / (suv.shape[0] * x_mm)
@@ -46,16 +46,16 @@ def overview_png(scan: Scan, volumes: Mapping[str, Volume], threshold: float) ->
 
     for axes, axis, aspect in ((front, 1, z_mm / x_mm), (side, 0, z_mm / y_mm)):
         _draw(axes, suv.max(axis), aspect, **uptake)
-        _outline(axes, assessed.max(axis), UNSEEN)
-        for region, colour in outlines:
-            _outline(axes, region.max(axis), colour)
+        _contour(axes, assessed.max(axis), UNSEEN)
+        for region, colour in contours:
+            _contour(axes, region.max(axis), colour)
     _draw(normal, (healed * assessed).max(1), z_mm / x_mm, **uptake)
     _draw(anomaly, score.max(1), z_mm / x_mm, cmap="magma", vmin=0, vmax=2 * threshold)
     if scan.ct is not None:
         _draw(fused, upright(scan.ct)[:, depth], z_mm / x_mm, cmap="gray", vmin=-500, vmax=500)
     opacity = (suv[::-1, depth].T / (DISPLAY_SUV / 2)).clip(0, 0.75)
     _draw(fused, suv[:, depth], z_mm / x_mm, cmap="hot", vmin=0, vmax=DISPLAY_SUV, alpha=opacity)
-    _outline(fused, mask[:, depth], "lime")
+    _contour(fused, mask[:, depth], "lime")
 
     titles = ("PET, from the front", "PET, from the side", "Healed", "Anomaly map", "Slice at the top score")
     for axes, title in zip(figure.axes, titles, strict=True):

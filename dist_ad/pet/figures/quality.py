@@ -8,7 +8,7 @@ import numpy as np
 from dist_ad.data.store import Tile
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.scan import Scan
-from dist_ad.report.quality import thumbnail
+from dist_ad.report.page import thumbnail
 
 LEGEND = (
     "Cases with warnings come first. Each shows the PET from the front (SUV 0 to 8, with any mask in turquoise) and "

@@ -29,9 +29,7 @@ def _convert(case: PetCase, folder: Path) -> list[str]:
             write_json(folder / CONVERSION, earlier | identity)
             return []
         if added := {file.name for file in folder.iterdir()} - {CONVERSION, *earlier["files"]}:
-            raise UserError(
-                f"The scan has changed, and converting it anew would lose {folder / added.pop()}. Move that."
-            )
+            raise UserError(f"The scan has changed, and converting it would lose {folder / added.pop()}. Move that.")
     images = case.inputs.read()
     check_images(images)
     volumes = {"SUV.nii.gz": images.suv}

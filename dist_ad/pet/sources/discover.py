@@ -1,6 +1,5 @@
 """Finds the cases in a folder of NIfTI or DICOM files, or in a manifest."""
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 from dist_ad.data.case import Label
 from dist_ad.data.manifest import Row, is_manifest, plain_id, read_manifest
 from dist_ad.data.splits import SPLIT_WORDS, SPLITS
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.files import digest, safe_name, stamp, walk_inputs
 from dist_ad.imaging.dicom import IMAGES, Series, find_series
 from dist_ad.imaging.nifti import is_nifti
@@ -21,10 +20,8 @@ from dist_ad.pet.modality import COLUMNS
 from dist_ad.pet.scan import PetCase, read_conversion, read_scan
 from dist_ad.pet.sources.find_dicom import pair, visits
 from dist_ad.pet.sources.find_listed import facts_of, listed_inputs, listing_of
-from dist_ad.pet.sources.find_nifti import PLAIN_NAME, is_mask, nifti_studies
+from dist_ad.pet.sources.find_nifti import PLAIN_NAME, is_mask, nifti_scans
 from dist_ad.pet.sources.inputs import Inputs
-
-log = logging.getLogger(__name__)
 
 NORMAL_FOLDER = "normal"
 #: These hold patients. Any other name might be a patient's, whose visits must stay together.
@@ -47,16 +44,9 @@ def _case(top: str, parts: Sequence[str], source: Path, inputs: Inputs, problem:
     changes = stamp(inputs.files)
     if inputs.facts or inputs.structures or inputs.mask_problem:
         changes = digest([changes, inputs.facts, inputs.structures, inputs.mask_problem])
-    load = partial(read_scan, inputs)
-    about: dict[str, Any] = {
-        "name": safe_name(parts),
-        "source": str(source),
-        "patient": digest(patient),
-        "split": split,
-    }
-    return PetCase(
-        **about, label=_label(normal), stamp=changes, has_ct=bool(inputs.ct), load=load, problem=problem, inputs=inputs
-    )
+    about: dict[str, Any] = {"name": safe_name(parts), "source": str(source), "patient": digest(patient)}
+    about |= {"split": split, "label": _label(normal), "stamp": changes}
+    return PetCase(**about, has_ct=bool(inputs.ct), load=partial(read_scan, inputs), problem=problem, inputs=inputs)
 
 
 def _with_patient(case: PetCase, pet: Series | None) -> PetCase:
@@ -81,12 +71,8 @@ def _nifti_case(root: Path, key: str, inputs: Inputs, problem: str | None) -> Pe
         case = replace(case, patient=_case(root.name, [*parts, _leading_id(key)], folder, inputs, None).patient)
     if not known:
         return case
-    return replace(
-        case,
-        patient=known["patient"],
-        split=case.split or known["split"],
-        label=_label(case.label == "normal" or known["normal"]),
-    )
+    label = _label(case.label == "normal" or known["normal"])
+    return replace(case, patient=known["patient"], split=case.split or known["split"], label=label)
 
 
 def _masks_beside(pets: Sequence[Series], masks: Sequence[Path]) -> dict[Series, list[Path]]:
@@ -104,13 +90,11 @@ def _masks_beside(pets: Sequence[Series], masks: Sequence[Path]) -> dict[Series,
 
 
 def _dicom_cases(root: Path, files: Sequence[Path], masks: Sequence[Path]) -> Iterator[PetCase]:
+    def split_rank(file: Path) -> int:
+        return max(SPLITS.index(SPLIT_WORDS.get(part.lower(), "train")) for part in file.relative_to(root).parts)
+
     # Of two copies of an image the first is kept, and that must not be the one for training.
-    files = sorted(
-        files,
-        key=lambda file: (
-            -max(SPLITS.index(SPLIT_WORDS.get(part.lower(), "train")) for part in file.relative_to(root).parts)
-        ),
-    )
+    files = sorted(files, key=split_rank, reverse=True)
     paired = [(visit, *pair(visit)) for visit in visits(find_series(files))]
     beside = _masks_beside([pet for _, pet, _, _ in paired], masks)
     for visit, pet, inputs, problem in paired:
@@ -128,7 +112,7 @@ def _in_folder(root: Path) -> list[PetCase]:
     lone_masks: list[Path] = []
     for _, files in walk_inputs(root):
         niftis = list(filter(is_nifti, files))
-        found = [_nifti_case(root, *one) for one in nifti_studies(niftis)]
+        found = [_nifti_case(root, *one) for one in nifti_scans(niftis)]
         if any(PLAIN_NAME.fullmatch(Path(case.source).name) for case in found):
             plain += found
         else:
@@ -137,12 +121,8 @@ def _in_folder(root: Path) -> list[PetCase]:
             lone_masks += [] if found else filter(is_mask, niftis)
     dicom = list(_dicom_cases(root, other_files, lone_masks))
     # A NIfTI beside a DICOM series is an export of it, in units that nobody knows.
-    folders = {
-        folder
-        for case in dicom
-        for folder in (Path(case.source), Path(case.source).parent)
-        if folder.is_relative_to(root)
-    }
+    sources = [Path(case.source) for case in dicom]
+    folders = {folder for source in sources for folder in (source, source.parent) if folder.is_relative_to(root)}
     return [*plain, *(case for case in others if Path(case.source).parent not in folders), *dicom]
 
 
@@ -189,9 +169,7 @@ def discover(source: Path) -> list[PetCase]:
         raise UserError(f"{source} is not a folder. Give the folder that holds the scans, a manifest or a store.")
     cases = _in_manifest(source) if is_manifest(source) else _in_folder(source)
     if not cases:
-        raise UserError(
-            f"{source} holds no PET scan. Give DICOM files, or for each scan a folder with SUV.nii.gz and CT.nii.gz."
-        )
+        raise UserError(f"{source} holds no PET scan. Give DICOM files, or folders with SUV.nii.gz and CT.nii.gz.")
     uses = Counter(case.name.lower() for case in cases)
 
     def told_apart(case: PetCase) -> PetCase:

@@ -29,9 +29,8 @@ def visits(series: Sequence[Series]) -> Iterator[list[Series]]:
     study without a CT takes in the patient's CT-only studies of the same day."""
 
     def day(one: Series) -> tuple[str, str]:
-        return str(one.header.get("PatientID") or ""), str(
-            one.header.get("SeriesDate") or one.header.get("StudyDate") or ""
-        )
+        date = one.header.get("SeriesDate") or one.header.get("StudyDate")
+        return str(one.header.get("PatientID") or ""), str(date or "")
 
     def kinds(study: Sequence[Series]) -> set[str]:
         return {one.modality for one in study}
@@ -61,13 +60,8 @@ def ambiguity(candidates: Sequence[Series], what: str, column: str) -> str | Non
 def same_frame(visit: Sequence[Series], *images: Series | None) -> list[Series]:
     """The masks that were drawn on one of `images`, or at least in its coordinates. Our own are no truth."""
     known = {uid for one in images if one for uid in (one.uid, str(one.header.get("FrameOfReferenceUID") or one.uid))}
-    return [
-        one
-        for one in visit
-        if one.modality in MASKS
-        and one.header.get("ManufacturerModelName") != OUR_NAME
-        and known & (referenced_series(one.header) | frames_of(one.header))
-    ]
+    masks = [one for one in visit if one.modality in MASKS and one.header.get("ManufacturerModelName") != OUR_NAME]
+    return [one for one in masks if known & (referenced_series(one.header) | frames_of(one.header))]
 
 
 def with_mask(inputs: Inputs, masks: Sequence[Series], pet: Series | None, ct: Series | None) -> Inputs:

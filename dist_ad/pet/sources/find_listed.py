@@ -1,4 +1,4 @@
-"""The study that a row of a manifest names."""
+"""The scan that a row of a manifest names."""
 
 import re
 from collections import defaultdict
@@ -13,18 +13,13 @@ from dist_ad.files import files_under
 from dist_ad.imaging.dicom import MASKS, Series, find_series
 from dist_ad.imaging.nifti import is_nifti
 from dist_ad.pet.sources.find_dicom import ambiguity, choose_ct, is_corrected, same_frame, visits, with_mask
-from dist_ad.pet.sources.find_nifti import nifti_studies
+from dist_ad.pet.sources.find_nifti import nifti_scans
 from dist_ad.pet.sources.inputs import Inputs
 from dist_ad.pet.sources.tracers import tracer_name
 
 #: What each number can be. A value outside is in other units.
-RANGES = {
-    "weight_kg": (0.3, 700),
-    "height_m": (0.2, 2.8),
-    "dose_mbq": (1, 5000),
-    "half_life_s": (60, 1e7),
-    "suv_factor": (0, 1e3),
-}
+RANGES = {"weight_kg": (0.3, 700), "height_m": (0.2, 2.8), "dose_mbq": (1, 5000)}
+RANGES |= {"half_life_s": (60, 1e7), "suv_factor": (0, 1e3)}
 
 
 def facts_of(row: Row) -> dict[str, Any]:
@@ -56,9 +51,8 @@ class Listing:
         wanted = row.cells.get(column)
         found = self._by_key[modality, wanted] or self._by_key[modality, wanted and wanted.removesuffix(".0")]
         if wanted and not found:
-            raise row.error(
-                f"the {column} '{wanted}' is none of these: {'; '.join(map(str, self._by_key[modality, None][:10]))}."
-            )
+            offered = "; ".join(map(str, self._by_key[modality, None][:10]))
+            raise row.error(f"the {column} '{wanted}' is none of these: {offered}.")
         return found
 
 
@@ -82,9 +76,9 @@ def listed_inputs(row: Row, image: Path) -> tuple[Inputs, Series | None]:
     elif is_nifti(image):
         inputs = Inputs([image])
     else:
-        found = list(nifti_studies([file for file in files_under(image) if is_nifti(file) and file.parent == image]))
+        found = list(nifti_scans([file for file in files_under(image) if is_nifti(file) and file.parent == image]))
         if len(found) != 1 or found[0][2]:
-            raise row.error(found[0][2] or f"{image} holds several studies." if found else f"{image} holds no PET.")
+            raise row.error(found[0][2] or f"{image} holds several scans." if found else f"{image} holds no PET.")
         inputs = found[0][1]
 
     path, visit = row.path("ct"), listing.visit_of[pet] if pet else []

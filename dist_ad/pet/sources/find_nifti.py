@@ -36,34 +36,26 @@ def is_mask(file: Path) -> bool:
     return (_role(file) or ("",))[0] == "mask"
 
 
-def nifti_studies(files: Sequence[Path]) -> Iterator[tuple[str, Inputs, str | None]]:
-    """For each study among one folder's NIfTI files: the rest of its files' names, the files, and any problem."""
+def nifti_scans(files: Sequence[Path]) -> Iterator[tuple[str, Inputs, str | None]]:
+    """For each scan among one folder's NIfTI files: the rest of its files' names, the files, and any problem."""
     plain = [file for file in files if PLAIN_NAME.fullmatch(file.name)]
     groups: dict[str, dict[str, list[tuple[tuple[int, bool], Path]]]] = defaultdict(lambda: defaultdict(list))
     for file in plain if any(file.name.lower().startswith("suv") for file in plain) else files:
         if role := _role(file):
-            groups["_".join(word for word in _words(file) if word.lower() not in _SAY_NOTHING)][role[0]].append(
-                (role[1], file)
-            )
+            rest = "_".join(word for word in _words(file) if word.lower() not in _SAY_NOTHING)
+            groups[rest][role[0]].append((role[1], file))
     with_pet = [key for key, roles in groups.items() if roles["pet"]]
     for key, roles in groups.items():
         # A folder's one PET takes its CT and mask whatever else their names say, unless that is another number.
         if len(with_pet) == 1 and key in with_pet:
-            akin = [
-                own for other, own in groups.items() if set(re.findall(r"\d+", other)) <= set(re.findall(r"\d+", key))
-            ]
+            numbers = set(re.findall(r"\d+", key))
+            akin = [own for other, own in groups.items() if set(re.findall(r"\d+", other)) <= numbers]
             roles = {role: roles[role] or [item for other in akin for item in other[role]] for role in ROLES}
         best = {role: [file for rank, file in roles[role] if rank == min(roles[role])[0]] for role in ROLES}
         if best["pet"]:
-            twice = next((own for own in best.values() if own[1:]), None)
-            problem = (
-                twice
-                and f"{' and '.join(map(str, twice))} could be the same image. Keep one, or name one in a manifest."
-            )
-            yield (
-                key if with_pet[1:] else "",
-                Inputs(best["pet"][:1], best["ct"][:1], next(iter(best["mask"]), None)),
-                problem or None,
-            )
+            twice = next((" and ".join(map(str, own)) for own in best.values() if own[1:]), None)
+            problem = f"{twice} could be the same image. Keep one, or name one in a manifest." if twice else None
+            inputs = Inputs(best["pet"][:1], best["ct"][:1], next(iter(best["mask"]), None))
+            yield key if with_pet[1:] else "", inputs, problem
         elif not with_pet and set(best["ct"]) & set(plain):
             yield "", Inputs(best["ct"][:1]), f"{files[0].parent} holds {best['ct'][0].name} but no SUV.nii.gz."

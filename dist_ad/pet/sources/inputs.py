@@ -1,4 +1,4 @@
-"""The files of one study, and how they become images."""
+"""The files of one scan, and how they become images."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,13 +62,8 @@ class Inputs:
                 warnings.append(f"The PET has {len(headers)} slices, and its header says {stated}. Is an end missing?")
         if (factors != 1).any():
             volume = Volume(volume.voxels * factors.astype(np.float32), volume.affine)
-        return volume, {
-            "suv_rule": rule,
-            "suv_factor": float(factors[0]),
-            "tracer": tracer,
-            "supplied": sorted(self.facts),
-            "warnings": warnings,
-        }
+        notes = {"suv_rule": rule, "suv_factor": float(factors[0]), "tracer": tracer}
+        return volume, notes | {"supplied": sorted(self.facts), "warnings": warnings}
 
     def _ct(self) -> Volume | None:
         if not self.ct or is_nifti(self.ct[0]):
@@ -99,6 +94,5 @@ class Inputs:
             if needs_mask and (self.mask_is_listed or not isinstance(error, UnclearMask)):
                 raise
             mask, about_mask = None, {"warnings": [f"It has no mask. {error}"]}
-        return Images(
-            suv, ct, mask, notes | about_mask | {"warnings": notes["warnings"] + about_mask.get("warnings", [])}
-        )
+        warnings = notes["warnings"] + about_mask.get("warnings", [])
+        return Images(suv, ct, mask, notes | about_mask | {"warnings": warnings})

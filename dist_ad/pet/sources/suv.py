@@ -66,10 +66,8 @@ def _tracer(header: Dataset) -> Dataset:
 
 def tracer_of(header: Dataset) -> str | None:
     tracer = _tracer(header)
-    names = [
-        tracer.get("Radiopharmaceutical"),
-        *(c.get("CodeMeaning") for c in tracer.get("RadiopharmaceuticalCodeSequence", [])),
-    ]
+    codes = tracer.get("RadiopharmaceuticalCodeSequence", [])
+    names = [tracer.get("Radiopharmaceutical"), *(code.get("CodeMeaning") for code in codes)]
     return identify(" ".join(map(str, filter(None, names))), float(tracer.get("RadionuclideHalfLife") or 0))
 
 
@@ -189,10 +187,8 @@ def _convert(headers: Sequence[Dataset]) -> SuvConversion:
         factor = 1.0 if kind == "BW" else _weight_kg(header) / _normalising_mass_kg(header, kind)
         return SuvConversion(np.full(len(headers), factor), f"stored as SUV ({kind})")
     if units == "CNTS":
-        to_suv, to_bqml = (
-            np.array([float(_private_text(header, tag) or 0) for header in headers])
-            for tag in (PHILIPS_SUV_FACTOR, PHILIPS_BQML_FACTOR)
-        )
+        tags = PHILIPS_SUV_FACTOR, PHILIPS_BQML_FACTOR
+        to_suv, to_bqml = (np.array([float(_private_text(one, tag) or 0) for one in headers]) for tag in tags)
         if (to_suv > 0).all():
             return SuvConversion(to_suv, "counts, by Philips' SUV factor")
         if (to_bqml > 0).all():

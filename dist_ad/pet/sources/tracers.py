@@ -20,22 +20,13 @@ SPELLINGS = {
     "amyloid": r"florbeta|flutemetamol|\bpib\b|pittsburgh",
 }
 #: In seconds.
-HALF_LIVES = {
-    "F-18": 6586,
-    "Ga-68": 4062,
-    "C-11": 1222,
-    "N-13": 598,
-    "O-15": 122,
-    "Rb-82": 76,
-    "Cu-64": 45720,
-    "Zr-89": 282280,
-}
+HALF_LIVES = {"F-18": 6586, "Ga-68": 4062, "C-11": 1222, "N-13": 598, "O-15": 122, "Rb-82": 76}
+HALF_LIVES |= {"Cu-64": 45720, "Zr-89": 282280}
 
 
 def known_tracer(text: str) -> str | None:
-    return next(
-        (name for name, pattern in SPELLINGS.items() if re.search(pattern, text.replace("_", " "), re.IGNORECASE)), None
-    )
+    words = text.replace("_", " ").lower()
+    return next((name for name, pattern in SPELLINGS.items() if re.search(pattern, words)), None)
 
 
 def tracer_name(text: str) -> str:

@@ -12,10 +12,8 @@ def to_network(channel: str, values: Tensor, intensity: Intensity) -> Tensor:
     values = values.float()
     if channel == "ct":
         return (values / (2 * intensity.hu_limit) + 0.5).clamp(0, 1)
-    suv = values.clamp(0, intensity.suv_ceiling)
-    return (
-        suv.log1p() / math.log1p(intensity.suv_ceiling) if intensity.suv_scale == "log" else suv / intensity.suv_ceiling
-    )
+    suv = values.clamp(0, ceiling := intensity.suv_ceiling)
+    return suv.log1p() / math.log1p(ceiling) if intensity.suv_scale == "log" else suv / ceiling
 
 
 def to_suv(values: Tensor, intensity: Intensity) -> Tensor:

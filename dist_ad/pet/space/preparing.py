@@ -3,7 +3,6 @@
 The last bits of a product depend on the number of threads that share it, so each scan is given exactly one.
 """
 
-import logging
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from dist_ad.data.splits import read_listing
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed.threads import for_each, in_helpers
-from dist_ad.errors import raise_for_failed_cases
+from dist_ad.errors import log, raise_for_failed_cases
 from dist_ad.files import remove_drafts
 from dist_ad.networks.weights import load_weights, save_weights
 from dist_ad.pet.modality import PET
@@ -26,8 +25,6 @@ from dist_ad.pet.stages import LearnTemplate, Resample
 from dist_ad.pipeline.job import TRAIN
 from dist_ad.pipeline.shard import listed
 from dist_ad.stage import WEIGHTS, StageContext
-
-log = logging.getLogger(__name__)
 
 TEMPLATE_SCANS = 48
 

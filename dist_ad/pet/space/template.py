@@ -15,7 +15,7 @@ from dist_ad.pet.scan import BODY_SUV
 from dist_ad.pet.settings import FieldOfView
 from dist_ad.pet.space.registration import STEP_MM, TEMPLATE, Fit, Sketch, register
 
-#: The template is known where this share of the scans reach.
+#: The template is known where this fraction of the scans reach.
 LEAST_COVERAGE = 0.4
 
 

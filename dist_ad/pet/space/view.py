@@ -14,8 +14,8 @@ from dist_ad.pet.settings import FieldOfView
 from dist_ad.pet.space.registration import sketch
 from dist_ad.pet.space.template import Template
 
-#: A plane with less body than this share of the fullest one's is noise, or a line to the injection site.
-LEAST_PLANE_SHARE = 0.02
+#: A plane with less body than this fraction of the fullest one's is noise, or a line to the injection site.
+LEAST_PLANE_FRACTION = 0.02
 CPU = torch.device("cpu")
 
 
@@ -37,7 +37,7 @@ def _centred(suv: Volume, field: FieldOfView) -> Grid:
     centre = np.zeros(3)
     for axis, width in enumerate(shape * spacing / suv.grid.spacing_mm):
         profile = np.count_nonzero(body, axis=tuple({0, 1, 2} - {axis}))
-        first, last = np.flatnonzero(profile >= LEAST_PLANE_SHARE * profile.max())[[0, -1]]
+        first, last = np.flatnonzero(profile >= LEAST_PLANE_FRACTION * profile.max())[[0, -1]]
         middle, slack = (first + last) / 2, abs(last + 1 - first - width) / 2
         centre[axis] = np.clip(np.average(np.arange(len(profile)), weights=profile), middle - slack, middle + slack)
     corner = transform(np.linalg.inv(suv.affine), transform(suv.affine, centre) - (shape - 1) / 2 * spacing)

@@ -32,6 +32,7 @@ def alone(tiny_run, tmp_path_factory):
 @pytest.mark.parametrize(
     ("launcher", "ranks", "missing"), [(torchrun, 2, 3), (torchrun, 3, 1), (mpirun, 2, 1), (mpirun, 3, 2)]
 )
+@pytest.mark.slow
 def test_maps_do_not_depend_on_the_ranks_and_only_missing_cases_are_done(alone, tmp_path, launcher, ranks, missing):
     model, source, expected = alone
     out = shutil.copytree(expected, tmp_path / "out")

@@ -78,12 +78,14 @@ def test_cross_attention_alone_learns_what_only_the_ct_knows():
     assert accuracy(use_ct=False) < 0.3
 
 
+@pytest.mark.slow
 def test_a_layer_compiles_to_one_graph_with_the_same_gradients():
     layer, inputs = build().layers[0], [torch.randn(2, 150, 16, requires_grad=True) for _ in range(2)]
     compiled = torch.compile(layer.forward, backend="aot_eager", fullgraph=True)
     assert_close(*(torch.autograd.grad(f(*inputs).square().sum(), inputs) for f in (compiled, layer)))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_compiled_healing_takes_a_few_graphs_whatever_the_runs(monkeypatch):
     graphs = []

@@ -159,7 +159,7 @@ def test_an_unclear_mask_is_left_out_with_the_choices_unless_it_was_asked_for(tm
     scan = only(discover(tmp_path / "in")).read()
     assert scan.mask is None and "are lesions: a, b? Name them" in scan.notes["warnings"][0]
     (tmp_path / "list.csv").write_text("image,mask\nin,in\n")
-    assert "Which of the structures" in shard_pet(tmp_path / "list.csv", tmp_path / "store")["in"]
+    assert "Which structures" in shard_pet(tmp_path / "list.csv", tmp_path / "store")["in"]
     (tmp_path / "list.csv").write_text("image,roi\nin,B\n")
     assert only(discover(tmp_path / "list.csv")).read().mask.sum() == 9
 

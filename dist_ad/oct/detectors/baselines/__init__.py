@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dist_ad.oct.predictor import Reconstructing
     from dist_ad.train.task import Task
 
+TRAINING = Training(epochs=28, batch_size=16, learning_rate=1e-4, schedule="cosine", warmup_steps=50)
 BaselineName = Literal["vit", "convnext", "vae", "f_anogan"]
 
 
@@ -29,14 +30,12 @@ class BaselineJob(OctJob):
     method: BaselineName = "vae"  # type: ignore[assignment]
     #: Scans are resized to this square.
     side: int = Field(256, ge=32, le=2048, multiple_of=32)
-    baseline: Baseline = Baseline(
-        training=Training(epochs=28, batch_size=16, learning_rate=1e-4, schedule="cosine", warmup_steps=50)
-    )
+    baseline: Baseline = Baseline(training=TRAINING)
     score: Score = Score(kind="l1")
 
     @property
     def model(self) -> BaselineSettings:
-        return BaselineSettings(side=self.side, method=self.method, baseline=self.baseline.network, score=self.score)
+        return BaselineSettings.of(self, baseline=self.baseline.network)
 
 
 class TrainBaseline(OctTraining):
@@ -56,14 +55,11 @@ class BaselineDetector(OctDetector[BaselineJob, BaselineSettings]):
 
     def stages(self, job: BaselineJob) -> Iterator[Stage]:
         yield SquareViews(side=job.side)
-        yield TrainBaseline(
-            start=job.start, training=job.baseline.training, method=job.method, baseline=job.baseline, side=job.side
-        )
+        yield TrainBaseline.of(job, training=job.baseline.training)
 
     def build(self, settings: BaselineSettings) -> "Reconstructing":
         from dist_ad.networks.baselines import build_baseline
         from dist_ad.oct.predictor import Reconstructing
 
-        return Reconstructing(
-            settings, "baseline", build_baseline(settings.method, settings.baseline, [settings.side] * 2)
-        )
+        network = build_baseline(settings.method, settings.baseline, [settings.side] * 2)
+        return Reconstructing(settings, "baseline", network)

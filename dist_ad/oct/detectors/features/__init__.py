@@ -4,26 +4,25 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dist_ad.config.networks import Backbone
-from dist_ad.oct.detectors.features.settings import FeaturesJob, FeaturesSettings, Memory, Segmentation
 from dist_ad.oct.modality import OctDetector
 from dist_ad.oct.stages import OctTraining, Resample
 from dist_ad.stage import WEIGHTS, Stage, StageContext
 from dist_ad.train.pretrained import backbone_weights
+from .settings import FeaturesJob, FeaturesSettings, Memory, Segmentation
 
 if TYPE_CHECKING:
-    from dist_ad.oct.anatomy.views import Arrays
-    from dist_ad.oct.detectors.features.predictor import FeaturesPredictor
-    from dist_ad.oct.scan import BScan
+    from dist_ad.oct.scan import Arrays, BScan
     from dist_ad.train.task import Task
+    from .predictor import FeaturesPredictor
 
 BACKBONE_WEIGHTS = f"backbone/{WEIGHTS}"
 
 
 class FlatViews(Resample):
     def view(self, scan: "BScan") -> "Arrays":
-        from dist_ad.oct.anatomy.views import flat_view
+        from dist_ad.oct.anatomy.retina import find_retina
 
-        return flat_view(scan)
+        return {"image": (retina := find_retina(scan.pixels)).image.astype("float16"), "inside": retina.inside}
 
 
 class FetchBackbone(Stage):
@@ -35,7 +34,7 @@ class FetchBackbone(Stage):
 
     def run(self, context: StageContext) -> None:
         from dist_ad.networks.weights import save_weights
-        from dist_ad.oct.detectors.features.networks import FrozenResNet
+        from .networks import FrozenResNet
 
         network = FrozenResNet(self.backbone.network, backbone_weights(self.backbone))
         save_weights(context.out / WEIGHTS, network.state_dict())
@@ -48,7 +47,7 @@ class Memorise(Stage):
     memory: Memory
 
     def run(self, context: StageContext) -> None:
-        from dist_ad.oct.detectors.features.memory import memorise
+        from .memory import memorise
 
         memorise(self, context)
 
@@ -59,8 +58,8 @@ class TrainSegmenter(OctTraining):
     segmentation: Segmentation
 
     def task(self, context: StageContext, total_steps: int) -> "Task":
-        from dist_ad.oct.detectors.features.networks import open_backbone
-        from dist_ad.oct.detectors.features.task import SegmenterTask
+        from .networks import open_backbone
+        from .task import SegmenterTask
 
         return SegmenterTask(self.segmentation, self.backbone, open_backbone(self.backbone, context))
 
@@ -75,6 +74,6 @@ class FeaturesDetector(OctDetector[FeaturesJob, FeaturesSettings]):
         yield TrainSegmenter(start=job.start, training=job.outline.training, backbone=name, segmentation=job.outline)
 
     def build(self, settings: FeaturesSettings) -> "FeaturesPredictor":
-        from dist_ad.oct.detectors.features.predictor import FeaturesPredictor
+        from .predictor import FeaturesPredictor
 
         return FeaturesPredictor(settings)

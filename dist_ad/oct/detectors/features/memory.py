@@ -12,20 +12,13 @@ from dist_ad.files import seed_from
 from dist_ad.networks.runtime import Device
 from dist_ad.networks.weights import save_weights
 from dist_ad.oct.anatomy.retina import COLUMNS
-from dist_ad.oct.detectors.features import Memorise
-from dist_ad.oct.detectors.features.networks import (
-    DEPTHS,
-    FrozenResNet,
-    PatchMemory,
-    open_backbone,
-    patch_features,
-    patches_inside,
-)
 from dist_ad.oct.samples import Views
 from dist_ad.oct.synthesis.scanners import degrade, reframe
 from dist_ad.stage import WEIGHTS, StageContext
 from dist_ad.train.feed import load_batch
 from dist_ad.train.task import Samples
+from . import Memorise
+from .networks import DEPTHS, FrozenResNet, PatchMemory, open_backbone, patch_features, patches_inside
 
 BATCH = 8
 #: Scans that are kept out of the memory, to measure a typical distance with.

@@ -14,9 +14,9 @@ from dist_ad.errors import UserError
 from dist_ad.networks.runtime import Device
 from dist_ad.networks.weights import load_weights
 from dist_ad.oct.anatomy.retina import ABOVE, BELOW
-from dist_ad.oct.detectors.features import BACKBONE_WEIGHTS
-from dist_ad.oct.detectors.features.settings import Memory, SegmenterNetwork
 from dist_ad.stage import StageContext
+from . import BACKBONE_WEIGHTS
+from .settings import Memory, SegmenterNetwork
 
 #: The side of a patch, in the frame's pixels.
 PATCH = 8

@@ -7,18 +7,11 @@ from scipy import ndimage
 
 from dist_ad.oct.anatomy.retina import TISSUE, VITREOUS, Retina, epithelium_seen, find_retina
 from dist_ad.oct.anatomy.roi import resize
-from dist_ad.oct.detectors.features.networks import (
-    PATCH,
-    FrozenResNet,
-    PatchMemory,
-    Segmenter,
-    patch_features,
-    patches_inside,
-)
-from dist_ad.oct.detectors.features.settings import FeaturesSettings
 from dist_ad.oct.predictor import OctPredictor
 from dist_ad.oct.scan import BScan
 from dist_ad.pipeline.modality import Prediction
+from .networks import PATCH, FrozenResNet, PatchMemory, Segmenter, patch_features, patches_inside
+from .settings import FeaturesSettings
 
 #: A scan's novelty is the mean over this many of its patches, about a seventh of the retina.
 NOVEL_PATCHES = 60
@@ -51,9 +44,6 @@ class FeaturesPredictor(OctPredictor[Retina, tuple[np.ndarray, np.ndarray]]):
         unfamiliar = (resize(distances, view.image.shape) - 1).clip(min=0)
         # The network is as sure of a cyst's walls as of its middle, and grey tells them apart.
         darkness = ((TISSUE - ndimage.gaussian_filter(view.image, 1)) / (TISSUE - VITREOUS)).clip(0, 1)
-        values = (
-            (fluid * (0.35 + 0.35 * darkness) + 0.3 * abnormal) * (0.3 + 0.7 * seen) + 0.1 * unfamiliar
-        ) * view.inside
-        return Prediction(
-            float(area * novelty**self.settings.score.novelty_power), view.to_scan(values, scan.pixels.shape)
-        )
+        lesion = (fluid * (0.35 + 0.35 * darkness) + 0.3 * abnormal) * (0.3 + 0.7 * seen)
+        values = view.to_scan((lesion + 0.1 * unfamiliar) * view.inside, scan.pixels.shape)
+        return Prediction(float(area * novelty**self.settings.score.novelty_power), values)

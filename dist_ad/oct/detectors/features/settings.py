@@ -18,7 +18,7 @@ class Segmentation(Section):
     network: SegmenterNetwork = SegmenterNetwork()
     #: It trains on windows of this many of the frame's 448 columns.
     window: int = Field(160, ge=32, le=448, multiple_of=16)
-    #: The share of the windows that are left normal.
+    #: The fraction of the windows that are left normal.
     normal_share: float = Field(0.25, ge=0, lt=1)
     training: Training = Training(
         epochs=1,
@@ -41,7 +41,7 @@ class Memory(Section):
 
 
 class Fusion(Section):
-    #: The power of the distance from normal patches in a scan's score; 0 leaves the outline network alone in it.
+    #: The power of the distance from normal patches in a scan's score; 0 leaves the segmentation network alone in it.
     novelty_power: float = Field(6, ge=0, le=16)
 
 
@@ -61,5 +61,4 @@ class FeaturesJob(OctJob):
 
     @property
     def model(self) -> FeaturesSettings:
-        network = self.outline.network
-        return FeaturesSettings(backbone=self.backbone.network, outline=network, memory=self.memory, score=self.score)
+        return FeaturesSettings.of(self, backbone=self.backbone.network, outline=self.outline.network)

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_ad.data.order import Draw
-from dist_ad.oct.detectors.features.networks import FrozenResNet, Segmenter
-from dist_ad.oct.detectors.features.settings import Segmentation
 from dist_ad.oct.synthesis.perturb import perturb
 from dist_ad.oct.synthesis.scanners import degrade, reframe
 from dist_ad.train.task import LOSS, PICTURE, Batch, Task
+from .networks import FrozenResNet, Segmenter
+from .settings import Segmentation
 
 #: The frame's mask ends just below the epithelium.
 EPITHELIUM_DEPTH = 0.95

@@ -1,23 +1,21 @@
 """`oct_vqgan`: the anatomy-aware VQ-GAN, trained on triplets."""
 
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from dist_ad.errors import log
 from dist_ad.files import write_json
-from dist_ad.oct.detectors.vqgan.settings import Vqgan, VqganJob, VqganSettings, WindowLpips
 from dist_ad.oct.modality import OCT, OctDetector
 from dist_ad.oct.stages import OctTraining, SquareViews
 from dist_ad.pipeline.job import MODEL
 from dist_ad.pipeline.shard import listed
 from dist_ad.stage import Stage, StageContext
 from dist_ad.train.pretrained import lpips_weights
+from .settings import Vqgan, VqganJob, VqganSettings, WindowLpips
 
 if TYPE_CHECKING:
     from dist_ad.oct.predictor import Reconstructing
     from dist_ad.train.task import Samples, Task
-
-log = logging.getLogger(__name__)
 
 
 class TrainVqgan(OctTraining):
@@ -30,7 +28,7 @@ class TrainVqgan(OctTraining):
             lpips_weights(self.lpips)
 
     def samples(self, context: StageContext, split: str) -> "Samples":
-        from dist_ad.oct.detectors.vqgan.task import Pairs
+        from .task import Pairs
 
         pairs = Pairs(context.inputs[f"resample/{split}"], positive := self.vqgan.triplets.positive)
         if split == "train" and self.vqgan.loss.triplet and (fraction := pairs.fraction_without_positive()):
@@ -41,7 +39,7 @@ class TrainVqgan(OctTraining):
         return pairs
 
     def task(self, context: StageContext, total_steps: int) -> "Task":
-        from dist_ad.oct.detectors.vqgan.task import VqganTask
+        from .task import VqganTask
 
         return VqganTask(self.vqgan, self.lpips, total_steps)
 
@@ -55,7 +53,7 @@ class Embed(Stage):
         return self.listing, MODEL
 
     def run(self, context: StageContext) -> None:
-        from dist_ad.oct.detectors.vqgan.embedding import embedding
+        from .embedding import embedding
 
         cases = listed(OCT, context.inputs[self.listing])
         write_json(context.out / "embedding.json", embedding(context.inputs[MODEL], cases, context.execution.runtime))
@@ -66,14 +64,12 @@ class VqganDetector(OctDetector[VqganJob, VqganSettings]):
 
     def stages(self, job: VqganJob) -> Iterator[Stage]:
         yield SquareViews(side=(vqgan := job.vqgan).side)
-        yield TrainVqgan(
-            start=job.start, training=vqgan.training, vqgan=vqgan, lpips=job.lpips if vqgan.loss.lpips else None
-        )
+        yield TrainVqgan.of(job, training=vqgan.training, lpips=job.lpips if vqgan.loss.lpips else None)
         if job.embed:
             yield Embed(listing=job.data.test_listing)
 
     def build(self, settings: VqganSettings) -> "Reconstructing":
-        from dist_ad.oct.detectors.vqgan.network import Vqgan2d
         from dist_ad.oct.predictor import Reconstructing
+        from .network import Vqgan2d
 
         return Reconstructing(settings, "vqgan", Vqgan2d(settings.vqgan))

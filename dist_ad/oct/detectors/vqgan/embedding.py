@@ -12,9 +12,9 @@ from dist_ad.distributed import stop
 from dist_ad.errors import UserError
 from dist_ad.files import digest
 from dist_ad.networks.runtime import Device
-from dist_ad.oct.detectors.vqgan.network import Vqgan2d
 from dist_ad.oct.scan import OctCase
 from dist_ad.pipeline.model import Model
+from .network import Vqgan2d
 
 MOST_SCANS = 2000
 

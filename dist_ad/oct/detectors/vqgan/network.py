@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dist_ad.networks.quantiser import nearest_code
 from dist_ad.networks.runtime import Block
-from dist_ad.oct.detectors.vqgan.settings import Vqgan2dNetwork
+from .settings import Vqgan2dNetwork
 
 
 def _norm(width: int, groups: int) -> nn.GroupNorm:
@@ -31,14 +31,8 @@ class Activate(Block):
 class Residual(Block):
     def __init__(self, inputs: int, outputs: int, groups: int) -> None:
         super().__init__()
-        self.path = nn.Sequential(
-            _norm(inputs, groups),
-            nn.SiLU(),
-            _conv(inputs, outputs),
-            _norm(outputs, groups),
-            nn.SiLU(),
-            _conv(outputs, outputs),
-        )
+        first = _norm(inputs, groups), nn.SiLU(), _conv(inputs, outputs)
+        self.path = nn.Sequential(*first, _norm(outputs, groups), nn.SiLU(), _conv(outputs, outputs))
         self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -75,10 +69,8 @@ class Upsample(Block):
 def _level(inputs: int, width: int, blocks: int, attends: bool, groups: int) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for block in range(blocks):
-        layers += [
-            Residual(width if block else inputs, width, groups),
-            *([Attention(width, groups)] if attends else []),
-        ]
+        layers.append(Residual(width if block else inputs, width, groups))
+        layers += [Attention(width, groups)] if attends else []
     return layers
 
 
@@ -94,20 +86,16 @@ class Vqgan2d(nn.Module):
         widths, blocks, last = settings.widths, settings.residual_blocks, len(settings.widths) - 1
         dimension, groups = settings.dimension, settings.norm_groups
         down: list[nn.Module] = [_conv(1, widths[0])]
-        up: list[nn.Module] = [
-            nn.Conv2d(dimension, dimension, 1),
-            _conv(dimension, widths[-1]),
-            *_middle(widths[-1], groups),
-        ]
+        up: list[nn.Module] = [nn.Conv2d(dimension, dimension, 1), _conv(dimension, widths[-1])]
+        up += _middle(widths[-1], groups)
         for level, width in enumerate(widths):
             down += _level(widths[max(level - 1, 0)], width, blocks, level == last, groups)
             down += [_conv(width, width, stride=2)] if level < last else _middle(width, groups)
         for level, width in reversed(list(enumerate(widths))):
             up += _level(widths[min(level + 1, last)], width, blocks + 1, level == last, groups)
             up += [Upsample(width) if level else Activate(width, groups)]
-        self.encoder = nn.Sequential(
-            *down, Activate(widths[-1], groups), _conv(widths[-1], dimension), nn.Conv2d(dimension, dimension, 1)
-        )
+        down += [Activate(widths[-1], groups), _conv(widths[-1], dimension)]
+        self.encoder = nn.Sequential(*down, nn.Conv2d(dimension, dimension, 1))
         self.codes = nn.Parameter(torch.randn(settings.codes, dimension) / math.sqrt(dimension))
         #: All of the decoder but its last layer.
         self.trunk, self.last = nn.Sequential(*up), _conv(widths[0], 1)

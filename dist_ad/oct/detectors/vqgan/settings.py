@@ -59,7 +59,7 @@ class Vqgan(Section):
     #: A high learning rate moves the encoder faster than the codes can follow, and they fall out of use.
     codebook_rate_ratio: PositiveFloat = 1
     gan_loss: Literal["log", "hinge"] = "log"
-    #: The discriminator joins after this share of the steps.
+    #: The discriminator joins after this fraction of the steps.
     gan_warmup_share: Fraction = 0.118
     triplets: Triplets = Triplets()
     loss: LossWeights = LossWeights()
@@ -89,10 +89,8 @@ class VqganJob(OctJob):
         vqgan = self.vqgan
         if vqgan.side % vqgan.network.stride:
             raise ValueError(f"vqgan.side must be a multiple of {vqgan.network.stride}")
-        least = max(
-            3 * 2**vqgan.discriminator.layers if vqgan.loss.adversarial else 1,
-            (self.lpips.window or 32) if vqgan.loss.lpips else 1,
-        )
+        for_gan = 3 * 2**vqgan.discriminator.layers if vqgan.loss.adversarial else 1
+        least = max(for_gan, (self.lpips.window or 32) if vqgan.loss.lpips else 1)
         if vqgan.side < least:
             raise ValueError(f"the losses need a vqgan.side of at least {least}")
         return self

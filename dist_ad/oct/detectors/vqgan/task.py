@@ -13,8 +13,6 @@ from dist_ad.distributed.world import World
 from dist_ad.files import seed_from
 from dist_ad.networks.discriminator import PatchDiscriminator
 from dist_ad.networks.quantiser import codebook_measures
-from dist_ad.oct.detectors.vqgan.network import Vqgan2d
-from dist_ad.oct.detectors.vqgan.settings import Vqgan, WindowLpips
 from dist_ad.oct.samples import Views
 from dist_ad.oct.synthesis.perturb import perturb
 from dist_ad.oct.synthesis.randomness import Randomness
@@ -23,8 +21,10 @@ from dist_ad.train.losses import mean_square
 from dist_ad.train.perceptual import Perceptual
 from dist_ad.train.pretrained import lpips_weights
 from dist_ad.train.task import LOSS, PICTURE, Batch, Task
+from .network import Vqgan2d
+from .settings import Vqgan, WindowLpips
 
-#: The Gabor ROI reaches this share of the image into the vitreous, and further into the choroid.
+#: The Gabor ROI reaches this fraction of the image into the vitreous, and further into the choroid.
 VITREOUS_MARGIN = 0.025
 EPITHELIUM_DEPTH = 0.72
 
@@ -97,9 +97,8 @@ class VqganTask(Task):
             profile = rois[each[:, None], 0, :, columns].sum(1) + 1e-3
             middle = (profile * random.rows.flatten()).sum(1) / profile.sum(1)
             rows = (middle - side / 2).clamp(0, most).long()[:, None] + span
-            images, targets = (
-                x[each[:, None, None], 0, rows[..., None], columns[:, None]][:, None] for x in (images, targets)
-            )
+            window = each[:, None, None], 0, rows[..., None], columns[:, None]
+            images, targets = images[window][:, None], targets[window][:, None]
         return self._perceptual[0](images, targets)
 
     def _gan(self, discriminator: nn.Module, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,9 +128,8 @@ class VqganTask(Task):
             inputs, latents, targets, rois = inputs[:count], latents[:count], targets[:count], rois[:count]
 
         codes, tokens = self.network.quantise(latents)
-        losses["vq"] = mean_square(latents.detach() - codes) + weights.commitment * mean_square(
-            latents - codes.detach()
-        )
+        codebook, commitment = mean_square(latents.detach() - codes), mean_square(latents - codes.detach())
+        losses["vq"] = codebook + weights.commitment * commitment
         features = self.network.trunk(latents + (codes - latents).detach())
         images = judged = self.network.to_image(features)
         if self.training:

@@ -13,9 +13,10 @@ from dist_ad.pet.stages import PetTraining, common_space
 from dist_ad.stage import Stage, StageContext
 
 if TYPE_CHECKING:
-    from dist_ad.pet.detectors.baselines.predictor import BaselinePredictor
     from dist_ad.train.task import Task
+    from .predictor import BaselinePredictor
 
+TRAINING = Training(epochs=1000, batch_size=3, learning_rate=1e-4, schedule="cosine", warmup_steps=50)
 BaselineName = Literal["dense_ae", "spatial_ae", "vae", "ssim_ae", "f_anogan", "z_score"]
 
 
@@ -40,21 +41,12 @@ class PetBaseline(Baseline):
 
 class BaselineJob(PetJob):
     method: BaselineName = "dense_ae"  # type: ignore[assignment]
-    baseline: PetBaseline = PetBaseline(
-        training=Training(epochs=1000, batch_size=3, learning_rate=1e-4, schedule="cosine", warmup_steps=50)
-    )
+    baseline: PetBaseline = PetBaseline(training=TRAINING)
     growing: Growing = Growing(basis="none", peak="voxel")
 
     @property
     def model(self) -> BaselineSettings:
-        return BaselineSettings(
-            field_of_view=self.field_of_view,
-            intensity=self.intensity,
-            growing=self.growing,
-            method=self.method,
-            baseline=self.baseline.network,
-            with_ct=self.baseline.use_ct,
-        )
+        return BaselineSettings.of(self, baseline=self.baseline.network, with_ct=self.baseline.use_ct)
 
     @model_validator(mode="after")
     def _ssim_fits(self) -> Self:
@@ -69,7 +61,7 @@ class TrainBaseline(PetTraining):
     baseline: Baseline
 
     def task(self, context: StageContext, total_steps: int) -> "Task":
-        from dist_ad.pet.detectors.baselines.task import PetBaselineTask
+        from .task import PetBaselineTask
 
         return PetBaselineTask(self, context, total_steps)
 
@@ -83,7 +75,7 @@ class LearnMoments(Stage):
         return self.images.needs
 
     def run(self, context: StageContext) -> None:
-        from dist_ad.pet.detectors.baselines.predictor import learn_moments
+        from .predictor import learn_moments
 
         learn_moments(self.images, context)
 
@@ -97,16 +89,9 @@ class BaselineDetector(PetDetector[BaselineJob, BaselineSettings]):
             yield LearnMoments(images=job.images)
         else:
             own, channels = job.baseline, CHANNELS[: 1 + job.baseline.use_ct]
-            yield TrainBaseline(
-                start=job.start,
-                training=own.training,
-                images=job.images,
-                channels=channels,
-                method=job.method,
-                baseline=own,
-            )
+            yield TrainBaseline.of(job, training=own.training, channels=channels)
 
     def build(self, settings: BaselineSettings) -> "BaselinePredictor":
-        from dist_ad.pet.detectors.baselines.predictor import BaselinePredictor
+        from .predictor import BaselinePredictor
 
         return BaselinePredictor(settings)

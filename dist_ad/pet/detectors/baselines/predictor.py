@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from dist_ad.distributed import stop
 from dist_ad.networks.baselines import build_baseline
 from dist_ad.networks.weights import save_weights
-from dist_ad.pet.detectors.baselines import BaselineSettings
 from dist_ad.pet.predictor import PetPredictor, Scored
 from dist_ad.pet.settings import TrainingImages
 from dist_ad.pet.space.intensity import to_network, to_suv
 from dist_ad.pet.space.volumes import Volumes
 from dist_ad.stage import WEIGHTS, StageContext
+from . import BaselineSettings
 
 #: Added to the deviation, which is near zero in air.
 LEAST_DEVIATION_SUV = 0.1
@@ -39,10 +39,8 @@ class Moments(nn.Module):
 
 
 def learn_moments(images: TrainingImages, context: StageContext) -> None:
-    volumes, moments = (
-        Volumes(context, "train", ["pet"], images.intensity, cache=False),
-        Moments(images.field_of_view.shape),
-    )
+    volumes = Volumes(context, "train", ["pet"], images.intensity, cache=False)
+    moments = Moments(images.field_of_view.shape)
     moments.learn(to_suv(volumes[index]["pet"], images.intensity) for index in stop.between(range(len(volumes))))
     save_weights(context.out / WEIGHTS, moments.state_dict())
 
@@ -53,11 +51,8 @@ class BaselinePredictor(PetPredictor):
     def __init__(self, settings: BaselineSettings) -> None:
         super().__init__(settings)
         shape, method = settings.field_of_view.shape, settings.method
-        self.baseline = (
-            Moments(shape)
-            if method == "z_score"
-            else build_baseline(method, settings.baseline, shape, 1 + settings.use_ct)
-        )
+        arguments = settings.baseline, shape, 1 + settings.use_ct
+        self.baseline = Moments(shape) if method == "z_score" else build_baseline(method, *arguments)
 
     def score(self, suv: Tensor, ct: Tensor | None) -> Scored:
         network, intensity = self.baseline, self.settings.intensity

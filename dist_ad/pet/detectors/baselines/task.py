@@ -6,19 +6,18 @@ import torch
 from torch import Tensor
 
 from dist_ad.data.order import Draw
-from dist_ad.pet.detectors.baselines import TrainBaseline
 from dist_ad.pet.space.augment import augment
 from dist_ad.pet.space.volumes import coronal, with_spacing
 from dist_ad.stage import StageContext
 from dist_ad.train.baseline_task import BaselineTask
 from dist_ad.train.task import Batch
+from . import TrainBaseline
 
 
 class PetBaselineTask(BaselineTask):
     def __init__(self, stage: TrainBaseline, context: StageContext, total_steps: int) -> None:
-        super().__init__(
-            stage.method, stage.baseline, stage.images.field_of_view.shape, len(stage.channels), total_steps
-        )
+        shape = stage.images.field_of_view.shape
+        super().__init__(stage.method, stage.baseline, shape, len(stage.channels), total_steps)
         self.channels, self.training_images = stage.channels, with_spacing(stage.images, context)
 
     def images(self, batch: Batch, draws: Sequence[Draw]) -> Tensor:

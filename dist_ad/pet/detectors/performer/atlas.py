@@ -22,8 +22,8 @@ from dist_ad.stage import WEIGHTS, StageContext
 MOST_SCANS = 128
 #: Lesions may lie on one voxel in up to one training scan of twenty.
 UPPER_QUANTILE = 0.95
-#: Added to each voxel's spread: so much SUV, and this share of its median.
-LEAST_SPREAD_SUV, LEAST_SPREAD_SHARE = 0.1, 0.1
+#: Added to each voxel's spread: so much SUV, and this fraction of its median.
+LEAST_SPREAD_SUV, LEAST_SPREAD_FRACTION = 0.1, 0.1
 
 
 class Atlas(nn.Module):
@@ -47,7 +47,7 @@ class Atlas(nn.Module):
         median, spread = self.median.float(), self.spread.float()
         ratios = (suv / median).where((median > 2 * BODY_SUV) & (suv > BODY_SUV), torch.nan)
         scale = ratios.flatten()[::7].nanmedian().nan_to_num(1).clamp(0.5, 2)
-        return ((suv - scale * median) / (LEAST_SPREAD_SUV + scale * (spread + LEAST_SPREAD_SHARE * median))).relu()
+        return ((suv - scale * median) / (LEAST_SPREAD_SUV + scale * (spread + LEAST_SPREAD_FRACTION * median))).relu()
 
 
 def learn_atlas(context: StageContext, shape: Sequence[int], intensity: Intensity) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dist_ad.networks.runtime import Fusable, lowered
 from dist_ad.ops import favor, favor_fused
-from dist_ad.pet.detectors.performer.settings import PerformerNetwork
+from .settings import PerformerNetwork
 
 
 @dataclass

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from dist_ad.networks.runtime import PLAIN, Device
 from dist_ad.networks.weights import save_weights
-from dist_ad.pet.detectors.performer.transformer import Performer
+from .transformer import Performer
 
 
 def token_probabilities(performer: Performer, tokens: Tensor, ct: Tensor | None) -> Tensor:
-    """The chance of each of the (1, length) tokens, given those before it: (length,)."""
+    """The probability of each of the (1, length) tokens, given those before it: (length,)."""
     return performer(tokens, ct).softmax(-1).gather(-1, tokens[..., None])[0, :, 0]
 
 

@@ -10,22 +10,15 @@ from torch import Tensor
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.files import digest, seed_from
 from dist_ad.networks.runtime import Device
-from dist_ad.pet.detectors.performer.atlas import Atlas
-from dist_ad.pet.detectors.performer.healing import heal, kept, token_probabilities
-from dist_ad.pet.detectors.performer.scoring import (
-    observed,
-    reconstruct,
-    refine_edges,
-    score_samples,
-    surprise,
-    weighed,
-)
-from dist_ad.pet.detectors.performer.settings import PerformerSettings, Sampling
-from dist_ad.pet.detectors.performer.transformer import Performer
-from dist_ad.pet.detectors.performer.vqgan import Vqgan3d
 from dist_ad.pet.predictor import PetOptions, PetPredictor, Scored
 from dist_ad.pet.space.intensity import to_network
-from dist_ad.train.averaging import weights_digest
+from dist_ad.train.checkpoints import weights_digest
+from .atlas import Atlas
+from .healing import heal, kept, token_probabilities
+from .scoring import observed, reconstruct, refine_edges, score_samples, surprise, weighed
+from .settings import PerformerSettings, Sampling
+from .transformer import Performer
+from .vqgan import Vqgan3d
 
 
 class PerformerOptions(PetOptions):
@@ -100,9 +93,8 @@ class PerformerPredictor(PetPredictor):
         settings = self.settings
         uptake = observed(suv, settings.intensity)
         if weight := settings.score.surprise_weight:
-            scores = weighed(
-                scores, surprise(probabilities.view(self.performer.grid), settings.pet_vqgan.stride), weight
-            )
+            evidence = surprise(probabilities.view(self.performer.grid), settings.pet_vqgan.stride)
+            scores = weighed(scores, evidence, weight)
         if self.atlas:
             scores = weighed(scores, self.atlas(uptake), settings.score.atlas_weight)
         if not settings.score.outline_mm:

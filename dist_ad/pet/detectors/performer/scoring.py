@@ -12,14 +12,14 @@ from dist_ad.distributed.world import ALONE, World
 from dist_ad.files import seed_from
 from dist_ad.networks.runtime import Device
 from dist_ad.ops.kde import KERNEL_PEAKS, block_width, kde_score, tail_score
-from dist_ad.pet.detectors.performer.settings import Score
-from dist_ad.pet.detectors.performer.vqgan import Vqgan3d
 from dist_ad.pet.lesions import as_peaks
 from dist_ad.pet.settings import Growing, Intensity
 from dist_ad.pet.space.intensity import to_suv
+from .settings import Score
+from .vqgan import Vqgan3d
 
 #: Keeps the logarithm finite.
-LEAST_CHANCE = 1e-12
+LEAST_PROBABILITY = 1e-12
 
 
 def reconstruct(vqgan: Vqgan3d, tokens: Tensor, seeds: Sequence[int], decodes: int) -> Tensor:
@@ -49,9 +49,9 @@ def _enlarged(values: Tensor, times: int) -> Tensor:
     return F.interpolate(values[None, None], [side * times for side in values.shape], mode="nearest-exact")[0, 0]
 
 
-def surprise(chances: Tensor, stride: int) -> Tensor:
-    """For each voxel, minus the log chance of the least likely token within half a token of it."""
-    values = -chances.clamp(min=LEAST_CHANCE).log()
+def surprise(probabilities: Tensor, stride: int) -> Tensor:
+    """For each voxel, minus the log probability of the least likely token within half a token of it."""
+    values = -probabilities.clamp(min=LEAST_PROBABILITY).log()
     # Half a token is the finest that the result varies by.
     values = _nearby_peak(_enlarged(values, 2), (1, 1, 1))
     return _enlarged(values, stride // 2)
@@ -65,8 +65,8 @@ def refine_edges(scores: Tensor, excess: Tensor, radii: Sequence[int], growing: 
     """A scanner's blur gives a bright lesion a skirt that outscores the middle of a faint one. This takes the skirt
     away, and evens out the rest towards the lesion's own peak. The highest score hardly changes."""
     top = _nearby_peak(scores, radii)
-    share = excess / (_nearby_peak(as_peaks(excess, growing) * (2 * scores > top), radii) + 1e-3)
-    return (top * scores).sqrt() * (5 * (share / growing.share_of_peak - 1)).sigmoid()
+    fraction = excess / (_nearby_peak(as_peaks(excess, growing) * (2 * scores > top), radii) + 1e-3)
+    return (top * scores).sqrt() * (5 * (fraction / growing.share_of_peak - 1)).sigmoid()
 
 
 def _score_block(samples: Tensor, suv: Tensor, score: Score, intensity: Intensity) -> tuple[Tensor, Tensor]:

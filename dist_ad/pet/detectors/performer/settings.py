@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from dist_ad.config.networks import Codebook, DiscriminatorNetwork
 from dist_ad.config.section import Fraction, Section
 from dist_ad.config.training import Lpips, Training
-from dist_ad.pet.settings import Channel, Growing, PetJob, PetModelSettings, Shape
+from dist_ad.pet.settings import CHANNELS, Channel, Growing, PetJob, PetModelSettings, Shape
 
 Kernel = Literal["exponential", "gaussian", "tophat", "epanechnikov", "linear", "cosine"]
 
@@ -85,7 +85,7 @@ class Score(Section):
     tail_base_suv: PositiveFloat = 0.2
     tail_slope: NonNegativeFloat = 0.15
     kernel: Kernel = "exponential"
-    #: Added to the KDE's bandwidth, as a share of intensity.suv_ceiling.
+    #: Added to the KDE's bandwidth, as a fraction of intensity.suv_ceiling.
     epsilon: PositiveFloat = 0.05
     #: Each of the next two weighs one more kind of evidence into the map, in a geometric mean with what came before.
     surprise_weight: Fraction = 0.5
@@ -141,22 +141,12 @@ class PerformerJob(PetJob):
 
     @property
     def vqgans(self) -> dict[Channel, Vqgan]:
-        return (
-            {"pet": self.pet_vqgan, "ct": self.ct_vqgan} if self.performer.network.use_ct else {"pet": self.pet_vqgan}
-        )
+        return dict(zip(CHANNELS[: 1 + self.performer.network.use_ct], (self.pet_vqgan, self.ct_vqgan), strict=False))
 
     @property
     def model(self) -> PerformerSettings:
-        return PerformerSettings(
-            field_of_view=self.field_of_view,
-            intensity=self.intensity,
-            pet_vqgan=self.pet_vqgan.network,
-            ct_vqgan=self.ct_vqgan.network if "ct" in self.vqgans else None,
-            performer=self.performer.network,
-            sampling=self.sampling,
-            score=self.score,
-            growing=self.growing,
-        )
+        networks = {"ct_vqgan": None} | {f"{channel}_vqgan": own.network for channel, own in self.vqgans.items()}
+        return PerformerSettings.of(self, performer=self.performer.network, **networks)
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
@@ -168,10 +158,8 @@ class PerformerJob(PetJob):
             for key, shape in (("field_of_view.shape", whole), (f"{name}.crop", vqgan.crop or whole)):
                 if any(side % stride or side > most for side, most in zip(shape, whole, strict=True)):
                     raise ValueError(f"each side of {key} must be a multiple of {stride}, within {list(whole)}")
-            least = max(
-                3 * 2**vqgan.discriminator.layers if vqgan.loss.adversarial else 1,
-                {"alex": 32, "vgg": 16}[self.lpips.network] if vqgan.loss.lpips else 1,
-            )
+            for_gan = 3 * 2**vqgan.discriminator.layers if vqgan.loss.adversarial else 1
+            least = max(for_gan, {"alex": 32, "vgg": 16}[self.lpips.network] if vqgan.loss.lpips else 1)
             if min(vqgan.crop or whole) < least:
                 raise ValueError(f"the losses of {name} need {least} voxels a side; enlarge {name}.crop or the field")
         return self

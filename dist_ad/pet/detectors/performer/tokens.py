@@ -12,15 +12,15 @@ from dist_ad.distributed.threads import ahead
 from dist_ad.files import seed_from
 from dist_ad.networks.runtime import Device
 from dist_ad.networks.weights import load_weights
-from dist_ad.pet.detectors.performer.atlas import Atlas
-from dist_ad.pet.detectors.performer.stages import FindSuspects, OverCopies, Tokenise
-from dist_ad.pet.detectors.performer.vqgan import Vqgan3d
 from dist_ad.pet.space.augment import augment, warp
 from dist_ad.pet.space.intensity import to_suv
 from dist_ad.pet.space.volumes import Volumes, with_spacing
 from dist_ad.progress import Progress
 from dist_ad.stage import WEIGHTS, StageContext
 from dist_ad.train.task import Batch
+from . import FindSuspects, OverCopies, Tokenise
+from .atlas import Atlas
+from .vqgan import Vqgan3d
 
 #: A tar is the unit of resuming, and of dividing the work among ranks.
 CASES_PER_TAR = 8

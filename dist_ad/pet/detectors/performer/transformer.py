@@ -13,8 +13,8 @@ from dist_ad.files import seed_from
 from dist_ad.networks.runtime import PLAIN, Block, Device
 from dist_ad.ops import favor
 from dist_ad.ops.replay import Replay
-from dist_ad.pet.detectors.performer.attention import Attention, CausalAttention, CrossAttention, Past
-from dist_ad.pet.detectors.performer.settings import PerformerNetwork
+from .attention import Attention, CausalAttention, CrossAttention, Past
+from .settings import PerformerNetwork
 
 #: The width of the CT embedding that the convolution over neighbours reads.
 NEIGHBOUR_WIDTH = 32

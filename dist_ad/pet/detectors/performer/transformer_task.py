@@ -9,9 +9,9 @@ from torch import Tensor
 
 from dist_ad.data.order import Draw
 from dist_ad.data.tar_shards import TarShards
-from dist_ad.pet.detectors.performer.stages import TrainPerformer
-from dist_ad.pet.detectors.performer.transformer import Performer
 from dist_ad.train.task import LOSS, Batch, Task
+from . import TrainPerformer
+from .transformer import Performer
 
 
 class Sequences:

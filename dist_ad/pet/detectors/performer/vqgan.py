@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dist_ad.networks.quantiser import Quantiser
 from dist_ad.networks.runtime import Block, Fusable
 from dist_ad.ops import edge_convolutions
-from dist_ad.pet.detectors.performer.settings import VqganNetwork
+from .settings import VqganNetwork
 
 C = TypeVar("C", nn.Conv3d, nn.ConvTranspose3d)
 RELU_GAIN = math.sqrt(2)

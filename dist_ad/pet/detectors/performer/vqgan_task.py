@@ -11,8 +11,6 @@ from dist_ad.data.order import Draw
 from dist_ad.distributed.world import World
 from dist_ad.files import seed_from
 from dist_ad.networks.discriminator import PatchDiscriminator
-from dist_ad.pet.detectors.performer.settings import SliceLpips, Vqgan
-from dist_ad.pet.detectors.performer.vqgan import Vqgan3d
 from dist_ad.pet.settings import TrainingImages
 from dist_ad.pet.space.augment import augment
 from dist_ad.pet.space.volumes import coronal
@@ -20,6 +18,8 @@ from dist_ad.train.losses import mean_square, spectral_loss
 from dist_ad.train.perceptual import Perceptual
 from dist_ad.train.pretrained import lpips_weights
 from dist_ad.train.task import LOSS, PICTURE, Batch, Task
+from .settings import SliceLpips, Vqgan
+from .vqgan import Vqgan3d
 
 
 class VqganTask(Task):
@@ -41,7 +41,7 @@ class VqganTask(Task):
         return groups
 
     def _lpips(self, images: Tensor, targets: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """Summed over the three planes, on a random share of each plane's slices."""
+        """Summed over the three planes, on a random fraction of each plane's slices."""
         generators = [np.random.default_rng(seed_from(draw.seed, "slices")) for draw in draws]
         samples = torch.arange(len(draws), device=images.device)[:, None]
         # Planes of one shape go through the network together.
