@@ -30,7 +30,7 @@ def raise_for_failed_cases(failures: Mapping[str, str]) -> None:
 
 def refuse_or_skip(causes: Mapping[str, str], total: int, may_skip: bool) -> None:
     if causes and (not may_skip or len(causes) == total):
-        advice = "Mend or remove them, or set data.skip_bad_cases=true, and run again."
+        advice = f"Mend or remove them, {'or set data.skip_bad_cases=true, ' * (len(causes) < total)}and run again."
         raise UserError(f"{len(causes)} of {total} case(s) cannot be used.\n{list_cases(causes)}\n{advice}")
     for name, cause in causes.items():
         log.warning(f"{name} is skipped: {cause}")

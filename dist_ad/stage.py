@@ -79,6 +79,10 @@ class Stage(ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        # A value without an annotation is a setting too, or it would be missing from the key.
+        for name, value in vars(cls).copy().items():
+            if not (name[0] == "_" or name in (*dir(Stage), "name") or callable(value) or hasattr(value, "__get__")):
+                cls.__annotations__.setdefault(name, Any)
         dataclass(frozen=True, kw_only=True)(cls)
 
     @classmethod

@@ -1,5 +1,6 @@
 from dataclasses import field
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -49,3 +50,11 @@ def test_a_base_classs_version_counts_where_a_stage_has_its_own(monkeypatch):
     before = key()
     monkeypatch.setattr(Base, "version", 2, raising=False)
     assert key() != before
+
+
+def test_a_value_without_an_annotation_is_a_setting_too():
+    class Loose(Derived):
+        width, noise = 5, 0.1
+
+    assert (Loose(training=TRAINING).width, key(Loose)["settings"]["noise"]) == (5, 0.1)
+    assert Loose.of(SimpleNamespace(training=TRAINING, noise=0.9, name="other")).noise == 0.9

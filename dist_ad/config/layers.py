@@ -91,7 +91,7 @@ def _value(text: Any, kind: Any) -> Any:
     """Values stay text until their type is known, so that a path is never read as a number or a comment."""
     if isinstance(text, str) and text.lower() in ("null", "none") and type(None) in get_args(kind):
         return None
-    return parse_list(text) if isinstance(text, str) and "tuple" in str(kind) else text
+    return parse_list(text) if isinstance(text, str) and re.search(r"tuple|list", str(kind)) else text
 
 
 def parse_list(text: str) -> list[Any]:

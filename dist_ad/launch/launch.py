@@ -46,6 +46,8 @@ def _check(plan: Plan, on_slurm: bool) -> None:
         raise UserError(f"nodes={settings.nodes} needs SLURM. On one machine, use ranks_per_node.")
     if settings.engine != "ddp" and not find_spec("deepspeed"):
         raise UserError(f"engine={settings.engine} needs DeepSpeed: install the 'deepspeed' extra.")
+    for twins in (unit for unit in plan.units.values() if unit.stage.name == "report" and unit.runs[1:]):
+        log.warning(f"{' and '.join(run.root.name for run in twins.runs)} differ in no setting that a stage uses.")
     for units in plan.to_do().values():
         for unit in units:
             # Locally the first stage starts at once, and checks its own input.

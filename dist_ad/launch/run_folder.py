@@ -83,7 +83,9 @@ class RunFolder:
             parent, _, entry = need.partition("/")
             if not self.is_done(self.stages[parent]):
                 return None
-            inputs[need] = self._finished[parent][1][entry]
+            if entry not in (outputs := self._finished[parent][1]):
+                raise UserError(f"{stage.name} needs '{need}', and {parent} has only made: {', '.join(outputs)}.")
+            inputs[need] = outputs[entry]
         return inputs
 
     def folder(self, stage: PlannedStage) -> Path | None:

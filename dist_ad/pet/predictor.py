@@ -61,6 +61,8 @@ class PetPredictor(Predictor[Scan, Scan, PetPrediction, PetPrediction]):
         [scan] = views
         seen = in_field_of_view(scan, self.settings.field_of_view, self.template, self.device.place)
         scored = self.score(seen.suv, seen.ct)
+        if not scored.map.shape == scored.healed.shape == seen.suv.shape:
+            raise UserError(f"The detector's map and healed scan must have the model's shape, {seen.grid.shape}.")
         maps, grid = torch.stack([scored.map, scored.healed]), seen.grid
         if self.template:
             maps, grid = self.template.learned_part(maps, grid)

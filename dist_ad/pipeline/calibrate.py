@@ -1,7 +1,6 @@
 """Sets a model's thresholds: predictions for the validation scans are kept in a folder, and then weighed together."""
 
 import io
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from dist_ad.config.section import Section
 from dist_ad.data.case import AnyScan, Case, Label
 from dist_ad.distributed import stop, world
 from dist_ad.distributed.threads import ahead
-from dist_ad.errors import Interrupted, UserError, log, reading, refuse_or_skip
+from dist_ad.errors import UserError, log, reading, refuse_or_skip
 from dist_ad.files import digest, remove, remove_drafts, replacing
 from dist_ad.networks.runtime import Device
 from dist_ad.pipeline.description import check_is_free
@@ -110,16 +109,13 @@ def recalibrate(folder: Path, source: Path, new_folder: Path, overrides: Sequenc
     schema = create_model("Rules", calibration=(modality.calibration_type, modality.calibration_type()))
     calibration = dict(build(schema, parse_overrides(schema, rules)))["calibration"]
     cases, origin = _held_out(find_cases(modality, source), source)
-    # It outlasts a stop, and its name stands for all that the predictions depend on.
+    # It outlasts a stop or a refusal, and its name stands for all that the predictions depend on.
     key = digest([model.recipe, [(case.name, case.stamp) for case in cases]])
     kept = new_folder.absolute().with_name(f".{new_folder.name}-predictions-{key}")
-    try:
-        refuse_or_skip(sample(model.predictor, model.options.runtime, cases, kept), len(cases), may_skip=True)
-        if ranks.is_main:
-            settings = model.settings.model_copy(update={k: options[k] for k, _ in model.settings if k in options})
-            about = model.description | {name: options[name] for name in options.keys() & model.description.keys()}
-            about |= thresholds(modality, cases, kept, calibration, settings, origin)
-            save_model(new_folder, model.detector, settings, load_file(folder / WEIGHTS), about)
-    finally:
-        if ranks.is_main and not isinstance(sys.exception(), Interrupted | KeyboardInterrupt):
-            remove(kept)
+    refuse_or_skip(sample(model.predictor, model.options.runtime, cases, kept), len(cases), may_skip=True)
+    if ranks.is_main:
+        settings = model.settings.model_copy(update={k: options[k] for k, _ in model.settings if k in options})
+        about = model.description | {name: options[name] for name in options.keys() & model.description.keys()}
+        about |= thresholds(modality, cases, kept, calibration, settings, origin)
+        save_model(new_folder, model.detector, settings, load_file(folder / WEIGHTS), about)
+        remove(kept)

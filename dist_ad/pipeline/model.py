@@ -6,7 +6,7 @@ from typing import Any
 
 from dist_ad import __version__
 from dist_ad.config.layers import build, flatten, parse_overrides
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.files import digest_path, replacing, write_json
 from dist_ad.networks.weights import load_weights, save_weights
 from dist_ad.pipeline.description import DESCRIPTION, FORMAT_VERSION, detector_of, read_description
@@ -30,7 +30,9 @@ class Model:
         own = flatten({name: stored[name] for name in schema.model_fields if name in stored})
         self.options = build(schema, own | parse_overrides(schema, overrides))
         self.predictor.configure(self.options)
-        self.recipe: Recipe = key_of(self.options, {}) | {"model": description}
+        if description["detector_version"] != (version := self.detector.version):
+            log.warning(f"{folder} was calibrated by another version of its detector. Run 'dist-ad calibrate' on it.")
+        self.recipe: Recipe = key_of(self.options, {}) | {"model": description | {"detector_version": version}}
 
 
 def assemble(detector: AnyDetector, settings: ModelSettings, inputs: Mapping[str, Path]) -> AnyPredictor:
@@ -49,6 +51,6 @@ def save_model(
     with replacing(folder) as draft:
         save_weights(draft / WEIGHTS, weights)
         header = {"format_version": FORMAT_VERSION, "kind": detector.name, "package": detector.package}
-        header |= {"modality": detector.modality.name, "dist_ad": __version__}
+        header |= {"modality": detector.modality.name, "dist_ad": __version__, "detector_version": detector.version}
         content = {"weights_digest": digest_path(draft / WEIGHTS), "settings": settings.model_dump(mode="json")}
         write_json(draft / DESCRIPTION, {**about, **header, **content})

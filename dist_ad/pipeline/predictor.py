@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
@@ -60,9 +61,15 @@ class Predictor(nn.Module, ABC, Generic[S, View, Output, P]):
     def conclude(self, scan: S, view: View, output: Output) -> P: ...
 
     def checked(self, scan: S, view: View, output: Output) -> P:
-        if not math.isfinite((prediction := self.conclude(scan, view, output)).score):
+        prediction = self.conclude(scan, view, output)
+        if prediction.map.shape != scan.image.shape:
+            raise UserError(f"The detector gave a map of {prediction.map.shape} for a scan of {scan.image.shape}.")
+        extremes = prediction.score, prediction.map.min(), prediction.map.max()
+        if not all(map(math.isfinite, extremes)):
             raise UserError("The model gave a score that is not finite. Try runtime.precision=fp32.")
-        return prediction
+        if min(extremes) < 0:
+            raise UserError("The detector gave a negative score. Scores and maps must count up from 0.")
+        return replace(prediction, score=float(prediction.score))
 
     @torch.no_grad()
     def predict(self, scan: S) -> P:

@@ -55,7 +55,7 @@ def detector(name: str) -> "AnyDetector":
     [(package, entry)] = offers.items()
     try:
         kind = entry.load()
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # One broken package must not stop the other detectors.
         raise UserError(f"The detector '{name}' of the package {package} cannot be imported: {error}") from error
     if not (isinstance(kind, type) and issubclass(kind, Detector)):
         raise UserError(f"The package {package} offers {entry.value} as '{name}', which is no subclass of Detector.")

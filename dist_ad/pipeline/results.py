@@ -48,6 +48,11 @@ def read_recipe(root: Path) -> Recipe:
     return upgrade.recipe(recipe, version)
 
 
+def _decisive(recipe: Recipe) -> Recipe:
+    """Without what only says where the model came from."""
+    return {**recipe, "model": [recipe["model"][key] for key in ("weights_digest", "settings", "detector_version")]}
+
+
 def claim_folder(root: Path, recipe: Recipe, cases: Sequence[Case[Any]]) -> None:
     if not (root / RESULTS_MARKER).is_file():
         if held := [name for name in (*OUR_FILES, "plan.json") if (root / name).exists()]:
@@ -58,7 +63,7 @@ def claim_folder(root: Path, recipe: Recipe, cases: Sequence[Case[Any]]) -> None
         if holds_a_case or any(name.endswith(SCAN_ENDINGS) for name in names):
             raise UserError(f"{root} holds scans. Give the results a folder of their own.")
         write_json(root / RESULTS_MARKER, {"format_version": FORMAT_VERSION, **recipe})
-    elif read_recipe(root) != recipe:
+    elif _decisive(read_recipe(root)) != _decisive(recipe):
         raise UserError(f"{root} holds results of another model or other settings. Give another folder.")
     remove_drafts(root, *(case.name for case in cases))
 

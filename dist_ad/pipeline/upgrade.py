@@ -32,7 +32,7 @@ def description(found: Json) -> Json:
     _settings(found["settings"], found["kind"], found["format_version"])
     if "on" not in (how := found["calibration"]):
         how["on"] = f"{how['scans']} validation scans"
-    return {"package": "dist_ad", "modality": found["kind"].partition("_")[0]} | found
+    return {"package": "dist_ad", "modality": found["kind"].partition("_")[0], "detector_version": 1} | found
 
 
 def recipe(found: Json, version: int) -> Json:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dist_ad.config.training import Training
 from dist_ad.data.order import Draw
 from dist_ad.distributed.world import World
+from dist_ad.errors import UserError
 from dist_ad.networks.runtime import Device
 from dist_ad.train.task import LOSS, Batch, Task
 
@@ -96,7 +97,10 @@ class Engine:
             for parameter in self.task.parameters():
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         weights = torch.tensor([draw.weight for draw in draws]).to(self.device.place, non_blocking=True)
-        measures = {name: (values * weights).sum() for name, values in self.model(batch, draws).items()}
+        measures = self.model(batch, draws)
+        if odd := [name for name, values in measures.items() if values.shape != weights.shape]:
+            raise UserError(f"A task must give one value for each sample, and its '{odd[0]}' has another shape.")
+        measures = {name: (values * weights).sum() for name, values in measures.items()}
         # Ranks average their gradients, and the weights already make up a mean.
         return measures[LOSS] * self.world.size, measures
 

@@ -84,3 +84,44 @@ def test_a_model_is_not_given_to_another_packages_detector_of_the_same_name(tiny
     description = shutil.copytree(tiny_run / "model", tmp_path / "model") / "model.json"
     write_json(description, read_json(description) | {"package": "lab"})
     assert "of the package lab" in dist_ad("detect", tmp_path / "model", tmp_path, tmp_path / "out", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "cause"),
+    [
+        ("map=excess,", "map=excess[::2],", "must have the model's shape"),
+        ("map=excess,", "map=excess - 1,", "negative score"),
+        ("map=excess,", "map=excess.where(suv < 1, torch.nan),", "not finite"),
+        (".flatten(1).mean(1)", ".flatten(1).mean(1, keepdim=True)", "one value for each sample"),
+        ('name = "denoiser"', 'name, needs = "denoiser", ("resample/training",)', "has only made: .*train"),
+        ('name = "denoiser"', 'name = "unet"', "weights in 'denoiser', and no stage of that name"),
+        ("class Train(", "class (", "cannot be imported"),
+    ],
+)
+def test_a_mistake_in_a_detector_is_named(install, tmp_path, right, wrong, cause):
+    write_text(tmp_path / "site/lab.py", (EXAMPLE / "pet_example.py").read_text().replace(right, wrong))
+    install("lab", "mine = lab:ExampleDetector")
+    assert re.search(cause, dist_ad("launch", "mine", *SMALL, *FEW, cwd=tmp_path, status=1).stderr)
+
+
+def test_a_new_version_of_a_detector_does_not_add_to_the_old_ones_results(tiny_run, tmp_path, monkeypatch):
+    model, scans = (
+        shutil.copytree(tiny_run / "model", tmp_path / "model"),
+        only(tiny_run.glob("stages/phantoms-*/scans")),
+    )
+    arguments = "detect", model, scans / "test", tmp_path / "out"
+    dist_ad(*arguments)
+    write_json(model / "model.json", read_json(model / "model.json") | {"dist_ad": "9", "trained_on": "the same"})
+    assert "0 of 3" in dist_ad(*arguments).stderr
+    monkeypatch.setattr(registry.detector("pet_performer"), "version", 2)
+    said = dist_ad(*arguments, status=1).stderr
+    assert "calibrated by another version" in said and "results of another model" in said
+
+
+def test_a_study_says_when_a_setting_reaches_no_stage(install, tmp_path):
+    code = (EXAMPLE / "pet_example.py").read_text().replace("int = 8", "int = 8\n    gain: list[int] = []")
+    write_text(tmp_path / "site/lab.py", code)
+    install("lab", "mine = lab:ExampleDetector")
+    assert load_job("mine", ["gain=3,4"]).gain == [3, 4]
+    done = dist_ad("launch", "mine", *SMALL, *FEW, "sweep.gain=[[1],[2]]", cwd=tmp_path)
+    assert "gain=1 and gain=2 differ in no setting" in done.stderr and "Is the map too faint?" in done.stderr
