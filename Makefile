@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The oldest torch that setup.cfg allows has its own environment: on Python 3.12 if that is here, or else on $(PYTHON).
+GPU_PYTHON ?= $(BIN)/python
+# An environment like the GPU image's: the oldest torch that setup.cfg allows, on Python 3.12 if that is here.
 OLD_VENV ?= .venv-torch-2.11
 OLD_PYTHON ?= $(firstword $(shell python3.12 -c '' 2>/dev/null && echo python3.12) \
 	$(wildcard $(shell pyenv root 2>/dev/null || echo .)/versions/3.12*/bin/python3.12) $(PYTHON))
 CORE_TESTS := tests/ops tests/networks tests/train tests/oct/test_networks.py tests/pet/performer \
 	tests/pet/test_registration.py tests/pet/test_space.py tests/pet/test_threads.py
 
-.PHONY: install demo test test-slow test-torch-2.11 test-slurm test-install lint bench gpu-checks
+.PHONY: install demo test test-slow test-torch-2.11 test-slurm test-install lint bench gpu-checks gpu-tests gpu-bench
 
 install: .venv/installed
 
@@ -29,8 +30,9 @@ test-slow: install
 
 $(OLD_VENV)/installed: setup.cfg pyproject.toml
 	$(OLD_PYTHON) -m venv $(OLD_VENV)
-	$(OLD_VENV)/bin/pip install --quiet --no-compile --editable . 'torch==2.11.*' 'torchvision==0.26.*' \
-		hypothesis pytest pytest-xdist
+	$(PYTHON) -c "import configparser as c; s = c.ConfigParser(); s.read('setup.cfg'); print(s['options']['install_requires'])" \
+		| $(OLD_VENV)/bin/pip install --quiet --no-compile --requirement /dev/stdin \
+		'torch==2.11.*' 'torchvision==0.26.*' hypothesis pytest pytest-xdist
 	touch $@
 
 test-torch-2.11: $(OLD_VENV)/installed
@@ -53,15 +55,24 @@ lint: install
 bench: install
 	$(BIN)/dist-ad bench
 
-# Everything that needs a GPU; with --ignore-errors, make goes on after a failure.
-# BENCH_OPTIONS=--fast-transformers=DIR gives the peer its CUDA kernel.
+# Everything that needs a GPU. Where torch is already installed: make --old-file=install GPU_PYTHON=python3 gpu-checks
+# The tests and demos mostly wait for the compiler, so they run side by side. The benchmark has the GPU to itself.
 gpu-checks: install
-	$(BIN)/pytest -m '' tests/gpu tests/ops
-	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-bench.json $(BENCH_OPTIONS)
-	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-growth.json --growth
-	$(BIN)/dist-ad bench runtime.device=cuda --json runs/gpu-whole.json --only tokenise --only vqgan3d_gan_step --only vqgan2d_gan_step
-	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-ddp
-	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-fused runtime.kernels=fused runtime.cuda_graphs=true
-	$(BIN)/dist-ad demo pet runtime.device=cuda run_dir=runs/gpu-zero3 engine=zero3
-	$(BIN)/dist-ad demo oct runtime.device=cuda run_dir=runs/gpu-oct
-	$(BIN)/dist-ad launch oct_features size=demo data.source=phantoms cluster=local runtime.device=cuda run_dir=runs/gpu-features
+	$(MAKE) --old-file=install --keep-going --jobs --output-sync gpu-tests $(GPU_DEMOS:%=gpu-demo-%)
+	$(MAKE) --old-file=install gpu-bench
+
+gpu-tests: install
+	$(GPU_PYTHON) -m pytest --numprocesses=6 -m '' tests/gpu tests/ops
+
+GPU_DEMOS := pet fused zero3 oct features
+demo-pet := demo pet
+demo-fused := demo pet runtime.kernels=fused runtime.cuda_graphs=true
+demo-zero3 := demo pet engine=zero3
+demo-oct := demo oct
+demo-features := launch oct_features size=demo data.source=phantoms cluster=local
+gpu-demo-%: install
+	$(GPU_PYTHON) -m dist_ad $(demo-$*) runtime.device=cuda run_dir=runs/gpu-$*
+
+# BENCH_OPTIONS=--fast-transformers=DIR gives the peer its CUDA kernel.
+gpu-bench: install
+	$(GPU_PYTHON) -m dist_ad bench runtime.device=cuda --json runs/gpu-bench.json $(BENCH_OPTIONS)

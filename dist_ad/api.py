@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar
 
 import numpy as np
 
-from dist_ad.data.case import S
+from dist_ad.data.case import AnyScan
 from dist_ad.errors import UserError
 from dist_ad.imaging.volume import Volume
 from dist_ad.networks.runtime import Device
@@ -21,7 +21,7 @@ from dist_ad.pet.sources.inputs import Images
 from dist_ad.pipeline import model as folders
 from dist_ad.pipeline import registry
 from dist_ad.pipeline.description import read_description
-from dist_ad.pipeline.modality import AnyModality, Modality, R
+from dist_ad.pipeline.modality import AnyModality, Modality, Result
 from dist_ad.pipeline.modality import Result as OctResult
 from dist_ad.pipeline.shard import find_cases
 
@@ -31,7 +31,7 @@ __all__ += ["load_model", "open_store", "pet_scan"]
 AnyPath = str | PathLike[str]
 
 
-class Scans(Mapping[str, S], Generic[S]):
+class Scans[S: AnyScan](Mapping[str, S]):
     """Scans by name. Each is read when it is asked for."""
 
     def __init__(self, readers: Mapping[str, Callable[[], S]]) -> None:
@@ -55,11 +55,11 @@ class Scans(Mapping[str, S], Generic[S]):
         return self[next(iter(self))]
 
 
-def _scans(modality: Modality[Any, S, Any, Any], source: AnyPath) -> Scans[S]:
+def _scans[S: AnyScan](modality: Modality[Any, S, Any, Any], source: AnyPath) -> Scans[S]:
     return Scans({case.name: partial(case.read, needs_mask=False) for case in find_cases(modality, Path(source))})
 
 
-class _Model(Generic[S, R]):
+class _Model[S: AnyScan, R: Result]:
     modality: ClassVar[AnyModality]
 
     def __init__(self, folder: AnyPath, *overrides: str) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 import yaml
 from omegaconf import OmegaConf
@@ -16,7 +16,6 @@ from pydantic_core import to_jsonable_python
 from dist_ad.config.execution import Execution, Runtime
 from dist_ad.errors import UserError
 
-M = TypeVar("M", bound=BaseModel)
 Flat = dict[str, Any]
 
 MAX_FILE_BYTES = 1 << 20
@@ -115,7 +114,7 @@ def parse_overrides(schema: type[BaseModel], overrides: Sequence[str]) -> Flat:
     return layer
 
 
-def build(schema: type[M], flat: Flat) -> M:
+def build[M: BaseModel](schema: type[M], flat: Flat) -> M:
     defaults = {name: field.default for name, field in schema.model_fields.items() if not field.is_required()}
     choices = {key for key, kind in leaves(schema) if "Literal" in str(kind)}
     flat = {key: value.lower() if key in choices and isinstance(value, str) else value for key, value in flat.items()}

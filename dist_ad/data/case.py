@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from dist_ad.errors import UserError
 
@@ -22,11 +22,8 @@ class AnyScan(Protocol):
     def mask(self) -> "np.ndarray | None": ...
 
 
-S = TypeVar("S", bound=AnyScan)
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Case(ABC, Generic[S]):
+class Case[S: AnyScan](ABC):
     name: str
     #: The path of its image, and its place there if that file holds several.
     source: str
@@ -52,6 +49,3 @@ class Case(ABC, Generic[S]):
     @abstractmethod
     def label_of(self, scan: S) -> Label:
         """Its label, now that any mask has been read."""
-
-
-C = TypeVar("C", bound=Case[Any])

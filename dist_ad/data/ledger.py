@@ -5,14 +5,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from filelock import FileLock
 
 from dist_ad.errors import UserError
 from dist_ad.files import digest, read_json, remove, write_json
-
-T = TypeVar("T")
 
 NAME_IS_TAKEN = "The store has another scan of this name"
 
@@ -40,7 +38,7 @@ class Part:
             raise UserError(f"--part is 'slurm', or a part of a number such as 1/8 to 8/8, and not '{text}'.")
         return cls(int(number) - 1, int(total))
 
-    def of(self, items: Sequence[T]) -> Sequence[T]:
+    def of[T](self, items: Sequence[T]) -> Sequence[T]:
         return items[self.index :: self.count]
 
 

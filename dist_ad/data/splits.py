@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 from dist_ad.config.data import Data
-from dist_ad.data.case import C
+from dist_ad.data.case import Case
 from dist_ad.data.store import Store
 from dist_ad.errors import UserError, log, refuse_or_skip
 from dist_ad.files import digest, read_json, replacing, write_csv, write_json
@@ -18,7 +18,7 @@ SPLIT_WORDS = {split: split for split in SPLITS} | {"training": "train", "testin
 SPLIT_WORDS |= dict.fromkeys(("valid", "validation"), "val")
 
 
-def _carve(pool: list[C], fractions: dict[str, float]) -> dict[str, list[C]]:
+def _carve[C: Case[Any]](pool: list[C], fractions: dict[str, float]) -> dict[str, list[C]]:
     """Give each named split its fraction of the patients, and training the rest."""
     patients = sorted({case.patient for case in pool}, key=digest)
     counts = {split: max(1, round(part * len(patients))) for split, part in fractions.items() if part}
@@ -32,7 +32,7 @@ def _carve(pool: list[C], fractions: dict[str, float]) -> dict[str, list[C]]:
     return {split: [c for c in pool if destination.get(c.patient, "train") == split] for split in ("train", *counts)}
 
 
-def assign_splits(cases: Sequence[C], val_fraction: float, test_fraction: float) -> dict[str, list[C]]:
+def assign_splits[C: Case[Any]](cases: Sequence[C], val_fraction: float, test_fraction: float) -> dict[str, list[C]]:
     splits = {split: [case for case in cases if case.split == split] for split in SPLITS}
     loose = [case for case in cases if case.split is None]
     if len(loose) == len(cases):
@@ -53,7 +53,7 @@ def assign_splits(cases: Sequence[C], val_fraction: float, test_fraction: float)
     return splits
 
 
-def _without_held_out(cases: list[C], held_out: list[C], use: str = "training") -> list[C]:
+def _without_held_out[C: Case[Any]](cases: list[C], held_out: list[C], use: str = "training") -> list[C]:
     patients, images = {case.patient for case in held_out}, {case.image_digest for case in held_out} - {None}
     kept, dropped = [], {}
     for case in cases:
@@ -69,7 +69,7 @@ def _without_held_out(cases: list[C], held_out: list[C], use: str = "training") 
 
 
 @dataclass(frozen=True)
-class Cohort(Generic[C]):
+class Cohort[C: Case[Any]]:
     """Which of a source's cases a job can use, and in which split."""
 
     data: Data
@@ -94,7 +94,7 @@ class Cohort(Generic[C]):
         return [case for case in cases if case.name not in causes]
 
 
-def _write_listing(path: Path, split: str, cases: Sequence[C], scans: Store[C]) -> None:
+def _write_listing[C: Case[Any]](path: Path, split: str, cases: Sequence[C], scans: Store[C]) -> None:
     listed = {case.name: {"content": scans.content_digest(case.name)} for case in cases}
     for case in cases if path.stem == "test" else ():
         # Results name their input files, so they are out of date when those move; and intervals count patients.
@@ -102,12 +102,12 @@ def _write_listing(path: Path, split: str, cases: Sequence[C], scans: Store[C]) 
     write_json(path, {"split": split, "cases": listed})
 
 
-def _link_store(folder: Path, scans: Store[C]) -> None:
+def _link_store[C: Case[Any]](folder: Path, scans: Store[C]) -> None:
     with replacing(folder / "store") as link:
         link.symlink_to(os.path.relpath(scans.root, folder) if scans.root.parent == folder.parent else scans.root)
 
 
-def write_listings(folder: Path, every: Sequence[C], splits: dict[str, list[C]], scans: Store[C]) -> None:
+def write_listings[C: Case[Any]](folder: Path, every: Sequence[C], splits: dict[str, list[C]], scans: Store[C]) -> None:
     """List and report each split's cases, and link the store. The validation scans stand for an empty test split."""
     for split, members in splits.items():
         log.info(f"shard: {split} has {len(members)} scan(s) of {len({case.patient for case in members})} patient(s)")
@@ -121,7 +121,7 @@ def write_listings(folder: Path, every: Sequence[C], splits: dict[str, list[C]],
     _link_store(folder, scans)
 
 
-def write_external_listing(folder: Path, cases: Sequence[C], scans: Store[C], seen: Sequence[C]) -> None:
+def write_external_listing[C: Case[Any]](folder: Path, cases: Sequence[C], scans: Store[C], seen: Sequence[C]) -> None:
     """`seen` went into training or calibration. Two sites' patients may share a number, so only images count."""
     images = {case.image_digest for case in seen}
     if repeated := [case.name for case in cases if case.image_digest in images]:
@@ -131,7 +131,7 @@ def write_external_listing(folder: Path, cases: Sequence[C], scans: Store[C], se
     _link_store(folder, scans)
 
 
-def read_listing(listing: Path, scans: Store[C]) -> list[C]:
+def read_listing[C: Case[Any]](listing: Path, scans: Store[C]) -> list[C]:
     """The cases that one of those lists names, which must not have changed."""
     cases = read_json(listing)["cases"]
     for name, case in cases.items():

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic
+from typing import Any
 
-from dist_ad.data.case import C
+from dist_ad.data.case import Case
 from dist_ad.data.ledger import Part
 from dist_ad.files import TARS_MARKER, ZARR_MARKER, read_json
 
@@ -30,7 +30,7 @@ class Tile:
     warnings: Sequence[str] = ()
 
 
-class Store(ABC, Generic[C]):
+class Store[C: Case[Any]](ABC):
     root: Path
 
     @abstractmethod

@@ -5,15 +5,13 @@ import json
 import tarfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from dist_ad.errors import UserError
 from dist_ad.files import check_format, read_json, remove_drafts, replacing, write_json
-
-T = TypeVar("T")
 
 FORMAT_VERSION = 1
 #: The member that describes a sample. The index repeats it, so that listing a tar does not read it.
@@ -64,7 +62,7 @@ def write_shard(tar: Path, samples: Iterable[tuple[str, Mapping[str, Any]]]) -> 
     write_json(index_path(tar), index | ({"records": records} if records else {}))
 
 
-def unwritten(tars: Sequence[tuple[Path, T]]) -> list[tuple[Path, T]]:
+def unwritten[T](tars: Sequence[tuple[Path, T]]) -> list[tuple[Path, T]]:
     """The tars, each with what is to go in it, that are not complete. The caller must be their only writer."""
     missing = [(tar, content) for tar, content in tars if not index_path(tar).exists()]
     for tar, _ in missing:

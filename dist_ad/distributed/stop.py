@@ -5,11 +5,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import TypeVar
 
 from dist_ad.errors import Interrupted
-
-T = TypeVar("T")
 
 requested = threading.Event()
 #: Set as well by USR2, with which a scheduler says that time is nearly up.
@@ -42,7 +39,7 @@ def listen() -> None:
         signal.signal(number, handle)
 
 
-def between(items: Iterable[T]) -> Iterator[T]:
+def between[T](items: Iterable[T]) -> Iterator[T]:
     """For work that is saved item by item: stop before the next one."""
     for item in items:
         if requested.is_set():

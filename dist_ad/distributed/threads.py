@@ -10,16 +10,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError, log
 from dist_ad.progress import Progress
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 #: Each worker holds a whole scan in memory.
 MOST_WORKERS = 8
@@ -46,7 +42,7 @@ def helpers(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, initializer=_without_openmp)
 
 
-def ahead(read: Callable[[T], R], items: Iterable[T], count: int = 1, threads: int = 1) -> Iterator[Future[R]]:
+def ahead[T, R](read: Callable[[T], R], items: Iterable[T], count: int = 1, threads: int = 1) -> Iterator[Future[R]]:
     """The reading of each item in order, while helpers are up to `count` items further on."""
     pool, started = helpers(threads), deque[Future[R]]()
     try:
@@ -60,7 +56,7 @@ def ahead(read: Callable[[T], R], items: Iterable[T], count: int = 1, threads: i
         pool.shutdown(cancel_futures=True)
 
 
-def in_helpers(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def in_helpers[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Each item's result from a single thread, since a team would split PyTorch's sums and round them differently."""
     workers = min(cores(), MOST_WORKERS)
     return [started.result() for started in stop.between(ahead(function, items, workers, workers))]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,6 @@ from torch import Tensor
 
 from dist_ad.distributed.launchers import end_meeting, find_rank
 from dist_ad.errors import UserError
-
-T = TypeVar("T")
 
 #: Between pieces of work, ranks wait this long for one that has more to do. A dead rank is noticed at once.
 PATIENCE = timedelta(hours=24)
@@ -37,7 +35,7 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def part_of(self, items: Sequence[T]) -> Sequence[T]:
+    def part_of[T](self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
 
     def spans(self, count: int) -> list[slice]:

@@ -38,7 +38,7 @@ def by_youden(normal_scores: Sequence[float], abnormal_scores: Sequence[float]) 
 
 def block_peaks(scores: np.ndarray, region: np.ndarray, block: Sequence[int]) -> np.ndarray:
     """The highest score in each block of voxels that lies mostly in `region`."""
-    peaks, inside = scores, region.astype(np.int32)
+    peaks, inside = scores, region.astype(int)
     for axis, side in enumerate(block):
         starts = np.arange(0, scores.shape[axis], side)
         peaks, inside = np.maximum.reduceat(peaks, starts, axis), np.add.reduceat(inside, starts, axis)

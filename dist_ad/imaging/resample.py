@@ -52,7 +52,7 @@ def _resample_parallel(volume: Volume, grid: Grid, outside: float) -> np.ndarray
     voxels, weights = volume.voxels, _weights_by_axis(volume.grid, grid)
     for axis in np.flatnonzero(np.array(voxels.strides) < 0).tolist():
         voxels, weights[axis] = np.flip(voxels, axis), weights[axis][:, ::-1].copy()
-    order = np.argsort(voxels.strides, kind="stable")[::-1]
+    order = np.argsort(voxels.strides, kind="stable")[::-1].tolist()
     voxels, (slow, middle, fast) = voxels.transpose(order), (weights[axis] for axis in order)
     planes = np.empty((len(voxels), len(middle), len(fast)), np.float32)
     thickness = max(1, SLAB_VOXELS // voxels[0].size)
@@ -60,7 +60,7 @@ def _resample_parallel(volume: Volume, grid: Grid, outside: float) -> np.ndarray
         slab = np.subtract(voxels[first : first + thickness], outside, dtype=np.float32, order="C")
         planes[first : first + thickness] = _along(fast, _along(middle, slab, -2), -1)
     result = _along(slow, planes.reshape(len(planes), -1), -2).reshape(-1, *planes.shape[1:])
-    return np.add(result.transpose(np.argsort(order)), np.float32(outside), order="C")
+    return np.add(result.transpose(*np.argsort(order)), outside, dtype=np.float32, order="C")
 
 
 def resample(volume: Volume, grid: Grid, outside: float = 0) -> np.ndarray:

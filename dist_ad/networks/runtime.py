@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,6 @@ from torch.utils.checkpoint import checkpoint
 from dist_ad.config.execution import Runtime
 from dist_ad.distributed import world
 from dist_ad.errors import UserError
-
-M = TypeVar("M", bound=nn.Module)
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def lowered(x: Tensor) -> Tensor:
@@ -44,7 +41,7 @@ class Block(nn.Module):
 
 
 @cache
-def _compiled(function: F) -> F:
+def _compiled[F: Callable[..., Any]](function: F) -> F:
     return torch.compile(function, dynamic=True)  # type: ignore[return-value]
 
 
@@ -91,7 +88,7 @@ class Device:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.place.type, torch.bfloat16, enabled=self.bf16)
 
-    def prepare(self, network: M, training: bool = False) -> M:
+    def prepare[M: nn.Module](self, network: M, training: bool = False) -> M:
         network.to(self.place)
         if self.compile:
             # One block class meets several widths, shapes and modes, and each takes a graph.
@@ -107,7 +104,7 @@ class Device:
                     module.compile(dynamic=False, mode="reduce-overhead" if in_graphs else None)
         return network
 
-    def fast(self, function: F) -> F:
+    def fast[F: Callable[..., Any]](self, function: F) -> F:
         return _compiled(function) if self.compile else function
 
     def synchronise(self) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dist_ad.data.case import Label
 from dist_ad.data.manifest import Columns
 from dist_ad.oct.settings import Calibration, OctPhantoms
-from dist_ad.pipeline.detector import Detector, J, M, ModelSettings
+from dist_ad.pipeline.detector import Detector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import Modality, Prediction, Recipe, Result
 
 if TYPE_CHECKING:
@@ -61,5 +61,5 @@ class Oct(Modality["OctCase", "BScan", Prediction, Result]):
 OCT = Oct()
 
 
-class OctDetector(Detector[J, M, "BScan"]):
+class OctDetector[J: JobSettings, M: ModelSettings](Detector[J, M, "BScan"]):
     modality = OCT

@@ -13,14 +13,14 @@ from dist_ad.oct.anatomy.roi import resize, square_view, white_border
 from dist_ad.oct.scan import Arrays, BScan
 from dist_ad.oct.settings import ReconstructionSettings
 from dist_ad.pipeline.modality import Prediction
-from dist_ad.pipeline.predictor import Options, Output, Predictor, View
+from dist_ad.pipeline.predictor import Options, Predictor
 
 
 class OctOptions(Options):
     pixel_threshold: PositiveFloat
 
 
-class OctPredictor(Predictor[BScan, View, Output, Prediction]):
+class OctPredictor[View, Output](Predictor[BScan, View, Output, Prediction]):
     Options, batch_size = OctOptions, 8
 
     def stack(self, arrays: Sequence[np.ndarray]) -> Tensor:

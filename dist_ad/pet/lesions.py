@@ -1,7 +1,7 @@
 """From a map to a mask of lesions, and their figures."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import ndimage
@@ -22,14 +22,13 @@ MOST_DETECTIONS = 500
 COLUMNS = ("lesion", "suv_max", "suv_mean", "suv_peak", "volume_ml", "tlg", "x_mm", "y_mm", "z_mm", "score")
 
 Box = tuple[slice, ...]
-Array = TypeVar("Array", np.ndarray, "Tensor")
 
 
 def widen(box: Box, margins: Sequence[int]) -> Box:
     return tuple(slice(max(0, part.start - by), part.stop + by) for part, by in zip(box, margins, strict=True))
 
 
-def as_peaks(uptake: Array, growing: Growing) -> Array:
+def as_peaks[Array: (np.ndarray, "Tensor")](uptake: Array, growing: Growing) -> Array:
     """How high a lesion reaches whose top lies in each voxel.
 
     Along each axis, averaging over a voxel takes 1/24 of the second difference from a smooth top, and lying off the

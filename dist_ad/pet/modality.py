@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from dist_ad.data.case import Label
 from dist_ad.data.manifest import Columns
 from dist_ad.pet.settings import PetModelSettings, PetPhantoms
-from dist_ad.pipeline.detector import Detector, J, M
+from dist_ad.pipeline.detector import Detector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import Modality, Prediction, Recipe, Result
 
 if TYPE_CHECKING:
@@ -105,5 +105,5 @@ class Pet(Modality["PetCase", "Scan", PetPrediction, PetResult]):
 PET = Pet()
 
 
-class PetDetector(Detector[J, M, "Scan"]):
+class PetDetector[J: JobSettings, M: ModelSettings](Detector[J, M, "Scan"]):
     modality = PET

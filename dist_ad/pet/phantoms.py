@@ -37,9 +37,9 @@ PARTS = {
 
 def phantom(seed: int, spacing_mm: float, with_lesions: bool) -> Scan:
     rng = np.random.default_rng(seed)
-    shape = (EXTENT_MM / spacing_mm).round().astype(int)
+    shape = tuple(round(side / spacing_mm) for side in EXTENT_MM)
     affine = np.diag([spacing_mm] * 3 + [1.0])
-    affine[:3, 3] = -(shape - 1) / 2 * spacing_mm
+    affine[:3, 3] = (1 - np.array(shape)) / 2 * spacing_mm
     scale, offset = rng.uniform([0.92, 0.92, 0.96], [1.08, 1.08, 1.02]), rng.uniform(-1, 1, 3) * [15, 10, 5]
     axes = [(affine[a, 3] + spacing_mm * np.arange(shape[a]) - offset[a]) / scale[a] for a in range(3)]
 

@@ -7,20 +7,22 @@ from typing import Any
 
 import torch
 
-from dist_ad.data.case import AnyScan, C, Case, S
+from dist_ad.data.case import AnyScan, Case
 from dist_ad.distributed import stop, world
 from dist_ad.distributed.threads import MOST_WORKERS, helpers
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.errors import Interrupted, UserError, log
 from dist_ad.networks.runtime import Device
-from dist_ad.pipeline.modality import P, Prediction
+from dist_ad.pipeline.modality import Prediction
 from dist_ad.pipeline.model import Model
 from dist_ad.pipeline.predictor import Predictor
 from dist_ad.pipeline.results import claim_folder
 from dist_ad.progress import Progress
 
 
-def _unfinished(cases: Sequence[C], is_done: Callable[[C], bool], ranks: World) -> tuple[list[C], dict[str, str]]:
+def _unfinished[C: Case[Any]](
+    cases: Sequence[C], is_done: Callable[[C], bool], ranks: World
+) -> tuple[list[C], dict[str, str]]:
     """The cases to do, which are the same on every rank, and the cause for each that cannot be done."""
     failures, missing = {}, []
     # Rank 0's view counts, since a network file system may show others an older one.
@@ -34,7 +36,7 @@ def _unfinished(cases: Sequence[C], is_done: Callable[[C], bool], ranks: World) 
 
 
 @torch.no_grad()
-def predict_each(
+def predict_each[S: AnyScan, P: Prediction, C: Case[Any]](
     predictor: Predictor[S, Any, Any, P],
     cases: Sequence[C],
     use: Callable[[C, S, P], object],
@@ -90,7 +92,7 @@ def predict_each(
     return failures
 
 
-def predict_missing(
+def predict_missing[S: AnyScan, P: Prediction, C: Case[Any]](
     title: str,
     predictor: Predictor[S, Any, Any, P],
     device: Device,

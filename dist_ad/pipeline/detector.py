@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeInt, model_validator
 
@@ -11,7 +11,7 @@ from dist_ad.config.data import Data
 from dist_ad.config.execution import Execution
 from dist_ad.config.section import AbsolutePath, Section
 from dist_ad.config.training import Start
-from dist_ad.data.case import S
+from dist_ad.data.case import AnyScan
 from dist_ad.data.splits import Cohort
 from dist_ad.pipeline.modality import Modality
 from dist_ad.stage import WEIGHTS, Contents, Stage
@@ -59,11 +59,7 @@ class JobSettings(Execution):
         return self
 
 
-J = TypeVar("J", bound=JobSettings)
-M = TypeVar("M", bound=ModelSettings)
-
-
-class Detector(ABC, Generic[J, M, S]):
+class Detector[J: JobSettings, M: ModelSettings, S: AnyScan](ABC):
     """Its types are those of its job's settings, of its model's settings, and of a scan."""
 
     modality: Modality[Any, S, Any, Any]

@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
 
-from dist_ad.data.case import C, Case, Label, S
+from dist_ad.data.case import AnyScan, Case, Label
 from dist_ad.distributed import stop
 from dist_ad.errors import log
 from dist_ad.evaluation.intervals import case_figures, precision_interval, with_numbered_patients
@@ -19,7 +19,7 @@ from dist_ad.progress import Progress
 
 
 @dataclass(frozen=True)
-class Judged(Generic[C, S]):
+class Judged[C: Case[Any], S: AnyScan]:
     """One result beside its truth. Its files are read when they are asked for."""
 
     results: AnyResults
@@ -43,7 +43,7 @@ class Judged(Generic[C, S]):
         return np.zeros(self.scan.image.shape, bool) if is_plainly_normal else self.scan.mask
 
 
-class Judge(ABC, Generic[C, S]):
+class Judge[C: Case[Any], S: AnyScan](ABC):
     """A modality's own figures."""
 
     #: What each figure is called when shown to a person.

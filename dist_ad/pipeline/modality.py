@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from dist_ad.config.section import Section
-from dist_ad.data.case import C, Label, S
+from dist_ad.data.case import AnyScan, Case, Label
 from dist_ad.data.manifest import Columns
 from dist_ad.data.store import Store
 from dist_ad.errors import UserError
@@ -44,11 +44,7 @@ class Result:
     mask: "np.ndarray"
 
 
-P = TypeVar("P", bound=Prediction)
-R = TypeVar("R", bound=Result)
-
-
-class Modality(ABC, Generic[C, S, P, R]):
+class Modality[C: Case[Any], S: AnyScan, P: Prediction, R: Result](ABC):
     """Its types are those of a case, a scan, a prediction and a result. Importing one loads no heavy library."""
 
     name: str

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 from pydantic import PositiveFloat
@@ -13,14 +13,11 @@ from torch import nn
 
 from dist_ad.config.execution import Runtime
 from dist_ad.config.section import NOT_IN_KEY, Section
-from dist_ad.data.case import S
+from dist_ad.data.case import AnyScan
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.errors import UserError
 from dist_ad.networks.runtime import PLAIN, Device
-from dist_ad.pipeline.modality import P
-
-View = TypeVar("View")
-Output = TypeVar("Output")
+from dist_ad.pipeline.modality import Prediction
 
 
 class Options(Section):
@@ -30,7 +27,7 @@ class Options(Section):
     runtime: Annotated[Runtime, NOT_IN_KEY] = Runtime()
 
 
-class Predictor(nn.Module, ABC, Generic[S, View, Output, P]):
+class Predictor[S: AnyScan, View, Output, P: Prediction](nn.Module, ABC):
     """Each network is an attribute, named after the stage that makes its weights.
 
     Scoring has three steps, so that the first and the last can run in threads around one batch on the device.

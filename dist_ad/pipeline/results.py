@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dist_ad.data.case import C, Case, S
+from dist_ad.data.case import AnyScan, Case
 from dist_ad.errors import UserError
 from dist_ad.files import (
     RESULTS_MARKER,
@@ -24,7 +24,7 @@ from dist_ad.files import (
     write_json,
 )
 from dist_ad.pipeline import upgrade
-from dist_ad.pipeline.modality import R, Recipe
+from dist_ad.pipeline.modality import Recipe, Result
 
 if TYPE_CHECKING:
     from dist_ad.pipeline.evaluate import Judge
@@ -68,7 +68,7 @@ def claim_folder(root: Path, recipe: Recipe, cases: Sequence[Case[Any]]) -> None
     remove_drafts(root, *(case.name for case in cases))
 
 
-class Results(ABC, Generic[C, S, R]):
+class Results[C: Case[Any], S: AnyScan, R: Result](ABC):
     #: The columns of scores.csv after the four that every modality has.
     columns: tuple[str, ...]
     #: For the report: what its pictures show, and their files in each case's folder.
@@ -149,7 +149,7 @@ class Results(ABC, Generic[C, S, R]):
 AnyResults = Results[Any, Any, Any]
 
 
-class InputFinder(Generic[C]):
+class InputFinder[C: Case[Any]]:
     """Finds the case that a result came from, even if its files have moved since."""
 
     def __init__(self, cases: Sequence[C]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_ad.config.section import absolute
-from dist_ad.data.case import C
+from dist_ad.data.case import Case
 from dist_ad.data.ledger import WHOLE, Ledger, Part
 from dist_ad.data.splits import read_listing
 from dist_ad.data.store import content_of
@@ -17,7 +17,7 @@ from dist_ad.files import digest
 from dist_ad.pipeline.modality import AnyModality, Modality
 
 
-def find_cases(modality: Modality[C, Any, Any, Any], source: Path) -> list[C]:
+def find_cases[C: Case[Any]](modality: Modality[C, Any, Any, Any], source: Path) -> list[C]:
     """The cases in a store, a manifest or a folder."""
     if not source.exists():
         raise UserError(f"There is no {source}. Give the folder that holds the scans, a manifest or a store.")
@@ -29,7 +29,7 @@ def find_cases(modality: Modality[C, Any, Any, Any], source: Path) -> list[C]:
     return [replace(store.case(name), problem=outdated.get(name)) for name in store.names()]
 
 
-def shard(
+def shard[C: Case[Any]](
     modality: AnyModality, source: Path, cases: Sequence[C], root: Path, workers: int | None = None, part: Part = WHOLE
 ) -> dict[str, str]:
     """Add the cases of `source` that are new or changed. Returns the cause of each failure, by case."""
@@ -52,7 +52,9 @@ def verify(modality: AnyModality, root: Path) -> tuple[int, dict[str, str]]:
     return len(names), damaged | Ledger(root).missing(names)
 
 
-def stored(modality: Modality[C, Any, Any, Any], source: Path, folder: Path) -> tuple[list[C], dict[str, str], Path]:
+def stored[C: Case[Any]](
+    modality: Modality[C, Any, Any, Any], source: Path, folder: Path
+) -> tuple[list[C], dict[str, str], Path]:
     """The cases of `source` as a store has them, each failure's cause, and that store, made in `folder`."""
     cases = find_cases(modality, source)
     if content_of(source):
@@ -63,6 +65,6 @@ def stored(modality: Modality[C, Any, Any, Any], source: Path, folder: Path) -> 
     return [store.case(case.name) for case in cases if case.name not in failures], failures, root
 
 
-def listed(modality: Modality[C, Any, Any, Any], listing: Path) -> list[C]:
+def listed[C: Case[Any]](modality: Modality[C, Any, Any, Any], listing: Path) -> list[C]:
     """The cases that one of the shard stage's lists names."""
     return read_listing(listing, modality.store(listing.parent / "store"))

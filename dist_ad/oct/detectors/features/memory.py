@@ -55,7 +55,7 @@ def memorise(stage: Memorise, context: StageContext) -> None:
         for features, inside in _features(backbone, samples, kept, device, vary):
             for depth, pool in enumerate(pools):
                 own = features[:, depth][inside[:, depth]]
-                pool.append(own[rng.permutation(len(own))[:quota]])
+                pool.append(own[rng.permutation(len(own))[:quota].tolist()])
     by_depth = [torch.cat(pool).float() for pool in pools]
 
     every = torch.cat(by_depth)
@@ -65,7 +65,7 @@ def memorise(stage: Memorise, context: StageContext) -> None:
         # Few normal retinas reach the frame's top, so those depths borrow from further away.
         groups = (torch.cat(by_depth[max(0, depth - reach) : depth + reach + 1]) for reach in range(1, DEPTHS))
         near = next((group for group in groups if len(group) >= settings.patches), every)
-        memory.patches[depth] = memory.project(near[np.resize(rng.permutation(len(near)), settings.patches)])
+        memory.patches[depth] = memory.project(near[np.resize(rng.permutation(len(near)), settings.patches).tolist()])
 
     found = [memory(x.float(), inside)[inside] for x, inside in _features(backbone, samples, measuring, device, False)]
     typical = torch.cat(found).median().clamp(min=1e-6)

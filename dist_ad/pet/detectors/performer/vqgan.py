@@ -2,7 +2,7 @@
 
 import math
 from itertools import pairwise
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +13,10 @@ from dist_ad.networks.runtime import Block, Fusable
 from dist_ad.ops import edge_convolutions
 from .settings import VqganNetwork
 
-C = TypeVar("C", nn.Conv3d, nn.ConvTranspose3d)
 RELU_GAIN = math.sqrt(2)
 
 
-def _scaled(convolution: C, gain: float) -> C:
+def _scaled[C: (nn.Conv3d, nn.ConvTranspose3d)](convolution: C, gain: float) -> C:
     """Start with outputs `gain` times the size of the inputs. There is no normalisation, and under PyTorch's default
     the signal fades beneath the biases, so that the encoder can collapse to a constant."""
     taps = 8 if convolution.transposed else math.prod(convolution.kernel_size)
@@ -68,7 +67,7 @@ class Residual(Block, Fusable):
 
 
 class Resize(Block):
-    def __init__(self, convolution: C) -> None:
+    def __init__[C: (nn.Conv3d, nn.ConvTranspose3d)](self, convolution: C) -> None:
         super().__init__()
         self.convolution: nn.Module = _scaled(convolution, RELU_GAIN)
 
