@@ -41,6 +41,10 @@ class Case[S: AnyScan](ABC):
     #: Identifies the image under whatever name. It is known once the case is in a store.
     image_digest: str | None = None
 
+    def has_stamp(self, recorded: str) -> bool:
+        """Whether its files are as they were when a store or a result recorded their stamp."""
+        return recorded == self.stamp
+
     def read(self, needs_mask: bool = True) -> S:
         if self.problem:
             raise UserError(self.problem)

@@ -1,6 +1,7 @@
 """Sets a model's thresholds: predictions for the validation scans are kept in a folder, and then weighed together."""
 
 import io
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ def sample(
         remove_drafts(folder)
 
     def save(case: Case[Any], _: object, prediction: Prediction) -> None:
-        np.savez(content := io.BytesIO(), **vars(prediction))
+        np.savez(content := io.BytesIO(), **vars(prediction) | {"readings": json.dumps(prediction.readings)})
         with replacing(_file(folder, case)) as draft:
             draft.write_bytes(igzip.compress(content.getbuffer(), compresslevel=1, mtime=0))
 
@@ -67,7 +68,8 @@ def thresholds(
     def read(case: Case[Any]) -> tuple[Label, AnyScan, Prediction]:
         with reading(_file(folder, case), "prediction"):
             kept = np.load(io.BytesIO(igzip.decompress(_file(folder, case).read_bytes())))
-            prediction = modality.prediction_type(**{name: x if x.ndim > 1 else x.tolist() for name, x in kept.items()})
+            own = {name: values if values.ndim > 1 else values.tolist() for name, values in kept.items()}
+            prediction = modality.prediction_type(**own | {"readings": json.loads(own["readings"])})
         return case.label_of(scan := case.read()), scan, prediction
 
     def examples() -> Iterator[tuple[Label, AnyScan, Prediction]]:

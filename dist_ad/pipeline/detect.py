@@ -49,11 +49,11 @@ def predict_each[S: AnyScan, P: Prediction, C: Case[Any]](
     # On a CPU, the threads round a batch wait their turn, since they would only take cores from the network.
     overlaps = predictor.device.place.type == "cuda" or size == 1
 
-    def read(case: C) -> tuple[S, Any]:
-        return (scan := case.read(needs_mask)), predictor.view(scan)
+    def read(case: C) -> tuple[S, S, Any]:
+        return (scan := case.read(needs_mask)), *predictor.prepared(scan)
 
-    def finish(case: C, scan: S, view: Any, output: Any) -> None:
-        prediction = predictor.checked(scan, view, output)
+    def finish(case: C, scan: S, part: S, view: Any, output: Any) -> None:
+        prediction = predictor.checked(scan, part, view, output)
         if team.is_main:
             use(case, scan, prediction)
 
@@ -78,15 +78,15 @@ def predict_each[S: AnyScan, P: Prediction, C: Case[Any]](
             reading += following if overlaps else []
             list(wait_for([] if overlaps else finishing, are_last=True))
             try:
-                outputs = predictor.infer([view for _, (_, view) in ready]) if ready else []
+                outputs = predictor.infer([view for _, (*_, view) in ready]) if ready else []
             except UserError as error:
                 for case, _ in ready:
                     failures[case.name] = str(error)
                     progress.advance()
                 ready, outputs = [], []
             list(wait_for(finishing, are_last=True))
-            for (case, (scan, view)), output in zip(ready, outputs, strict=True):
-                finishing.append((case, pool.submit(finish, case, scan, view, output)))
+            for (case, prepared), output in zip(ready, outputs, strict=True):
+                finishing.append((case, pool.submit(finish, case, *prepared, output)))
             reading += following
         list(wait_for(finishing, are_last=True))
     return failures

@@ -1,8 +1,8 @@
 """The Modality interface. A modality finds and stores cases, writes maps, and says how they are judged and shown."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from dist_ad.data.case import AnyScan, Case, Label
 from dist_ad.data.manifest import Columns
 from dist_ad.data.store import Store
 from dist_ad.errors import UserError
+from dist_ad.pipeline.competence import Check, Readings
 from dist_ad.stage import Contents
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Prediction:
 
     score: float
     map: "np.ndarray"
+    readings: Readings = field(default_factory=dict, kw_only=True)
 
     def measures(self) -> dict[str, float]:
         """What TensorBoard shows for each validation scan."""
@@ -61,6 +63,8 @@ class Modality[C: Case[Any], S: AnyScan, P: Prediction, R: Result](ABC):
     calibrates_on_the_rest = False
     #: The figures by which runs are compared. The first is the main one.
     compared: tuple[str, ...]
+    #: The tests that a scan's readings must pass for it to get a verdict.
+    checks: Sequence[Check] = ()
 
     @abstractmethod
     def discover(self, source: Path) -> list[C]:

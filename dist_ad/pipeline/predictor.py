@@ -17,6 +17,7 @@ from dist_ad.data.case import AnyScan
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.errors import UserError
 from dist_ad.networks.runtime import PLAIN, Device
+from dist_ad.pipeline.competence import Readings
 from dist_ad.pipeline.modality import Prediction
 
 
@@ -57,20 +58,36 @@ class Predictor[S: AnyScan, View, Output, P: Prediction](nn.Module, ABC):
     @abstractmethod
     def conclude(self, scan: S, view: View, output: Output) -> P: ...
 
-    def checked(self, scan: S, view: View, output: Output) -> P:
-        prediction = self.conclude(scan, view, output)
-        if prediction.map.shape != scan.image.shape:
-            raise UserError(f"The detector gave a map of {prediction.map.shape} for a scan of {scan.image.shape}.")
+    def inspect(self, scan: S, view: View) -> Readings:
+        """For the modality's checks. It needs no trained network, so training scans are inspected too."""
+        return {}
+
+    def part_to_score(self, scan: S) -> S:
+        """The scan without whatever surrounds it. The three steps see only this."""
+        return scan
+
+    def on_whole_scan(self, scan: S, part: S, prediction: P) -> P:
+        return prediction
+
+    def prepared(self, scan: S) -> tuple[S, View]:
+        return (part := self.part_to_score(scan)), self.view(part)
+
+    def checked(self, scan: S, part: S, view: View, output: Output) -> P:
+        prediction = self.conclude(part, view, output)
+        if prediction.map.shape != part.image.shape:
+            raise UserError(f"The detector gave a map of {prediction.map.shape} for a scan of {part.image.shape}.")
         extremes = prediction.score, prediction.map.min(), prediction.map.max()
         if not all(map(math.isfinite, extremes)):
             raise UserError("The model gave a score that is not finite. Try runtime.precision=fp32.")
         if min(extremes) < 0:
             raise UserError("The detector gave a negative score. Scores and maps must count up from 0.")
-        return replace(prediction, score=float(prediction.score))
+        readings = prediction.readings or self.inspect(part, view)
+        return self.on_whole_scan(scan, part, replace(prediction, score=float(prediction.score), readings=readings))
 
     @torch.no_grad()
     def predict(self, scan: S) -> P:
-        return self.checked(scan, view := self.view(scan), self.infer([view])[0])
+        part, view = self.prepared(scan)
+        return self.checked(scan, part, view, self.infer([view])[0])
 
 
 AnyPredictor = Predictor[Any, Any, Any, Any]
