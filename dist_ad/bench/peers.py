@@ -5,6 +5,7 @@ import io
 import math
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,17 @@ from dist_ad.oct.detectors.vqgan.settings import VqganJob
 from dist_ad.pet.detectors.performer.settings import PerformerJob, VqganNetwork
 
 
+def import_monai() -> Any:
+    """MONAI 1.6 marks some classes that are not timed here with a decorator which PyTorch has removed."""
+    vars(torch.jit).setdefault("interface", lambda kind: kind)
+    return import_module("monai")
+
+
 def monai_vqvae(settings: VqganNetwork) -> Any:
     """With the paper's 1x1x1 second convolution in each residual block, and its one dropout."""
-    from monai.networks.nets import VQVAE
-    from monai.networks.nets.vqvae import VQVAEResidualUnit
-
+    vqvae = import_monai().networks.nets.vqvae
     stages, codebook = len(settings.widths), settings.codebook
-    network = VQVAE(
+    network = vqvae.VQVAE(
         spatial_dims=3,
         in_channels=1,
         out_channels=1,
@@ -36,8 +41,8 @@ def monai_vqvae(settings: VqganNetwork) -> Any:
         num_embeddings=codebook.codes,
         embedding_dim=codebook.dimension,
     ).eval()
-    for unit in [module for module in network.modules() if isinstance(module, VQVAEResidualUnit)]:
-        unit.conv2 = nn.Conv3d(unit.in_channels, unit.in_channels, 1)  # type: ignore[assignment]
+    for unit in [module for module in network.modules() if isinstance(module, vqvae.VQVAEResidualUnit)]:
+        unit.conv2 = nn.Conv3d(unit.in_channels, unit.in_channels, 1)
     network.decoder.blocks.insert(len(network.decoder.blocks) - 1, nn.Dropout3d(settings.dropout))
     return network
 

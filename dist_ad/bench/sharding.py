@@ -9,6 +9,7 @@ import nibabel as nib
 import numpy as np
 import torch
 
+from dist_ad.bench.peers import import_monai
 from dist_ad.bench.workloads import Work
 from dist_ad.distributed.threads import MOST_WORKERS, cores
 from dist_ad.imaging.resample import resample
@@ -52,8 +53,7 @@ def ours(_job: PerformerJob, _device: Device) -> Work:
 
 def monai(_job: PerformerJob, _device: Device, threads: bool, align_first: bool) -> Work:
     """It saves plain tensors, as MONAI's PersistentDataset does: no compression, checksums or flushing."""
-    from monai import transforms
-
+    transforms = import_monai().transforms
     scratch, keys = _scans(), ["SUV", "CT"]
     steps = [
         transforms.LoadImaged(keys, ensure_channel_first=True),

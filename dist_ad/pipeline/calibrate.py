@@ -46,7 +46,8 @@ def sample(
         remove_drafts(folder)
 
     def save(case: Case[Any], _: object, prediction: Prediction) -> None:
-        np.savez(content := io.BytesIO(), **vars(prediction) | {"readings": json.dumps(prediction.readings)})
+        members: dict[str, Any] = vars(prediction) | {"readings": json.dumps(prediction.readings)}
+        np.savez(content := io.BytesIO(), **members)
         with replacing(_file(folder, case)) as draft:
             draft.write_bytes(igzip.compress(content.getbuffer(), compresslevel=1, mtime=0))
 

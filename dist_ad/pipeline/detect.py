@@ -52,10 +52,10 @@ def predict_each[S: AnyScan, P: Prediction, C: Case[Any]](
     def read(case: C) -> tuple[S, S, Any]:
         return (scan := case.read(needs_mask)), *predictor.prepared(scan)
 
-    def finish(case: C, scan: S, part: S, view: Any, output: Any) -> None:
-        prediction = predictor.checked(scan, part, view, output)
+    def finish(case: C, prepared: tuple[S, S, Any], output: Any) -> None:
+        prediction = predictor.checked(*prepared, output)
         if team.is_main:
-            use(case, scan, prediction)
+            use(case, prepared[0], prediction)
 
     def wait_for(jobs: list[tuple[C, Future[Any]]], are_last: bool) -> Iterator[tuple[C, Any]]:
         while jobs:
@@ -86,7 +86,7 @@ def predict_each[S: AnyScan, P: Prediction, C: Case[Any]](
                 ready, outputs = [], []
             list(wait_for(finishing, are_last=True))
             for (case, prepared), output in zip(ready, outputs, strict=True):
-                finishing.append((case, pool.submit(finish, case, *prepared, output)))
+                finishing.append((case, pool.submit(finish, case, prepared, output)))
             reading += following
         list(wait_for(finishing, are_last=True))
     return failures

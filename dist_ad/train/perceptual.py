@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from importlib.resources import files
 from pathlib import Path
 
 import torch
@@ -20,7 +21,10 @@ class Perceptual(nn.Module):
         super().__init__()
         with warnings.catch_warnings(), torch.random.fork_rng([]):
             warnings.simplefilter("ignore")  # lpips uses arguments that torchvision has deprecated.
-            self.lpips = LPIPS(net=network, pnet_rand=True, verbose=False)
+            self.lpips = LPIPS(net=network, pretrained=False, pnet_rand=True, verbose=False)
+        # The library's own file, trusted as its code is. PyTorch's restricted loader no longer reads its old format.
+        with files("lpips").joinpath(f"weights/v0.1/{network}.pth").open("rb") as file:
+            self.lpips.load_state_dict(torch.load(file, "cpu", weights_only=False), strict=False)
         try:
             found = load_file(weights) if weights.suffix == ".safetensors" else torch.load(weights, weights_only=True)
             trunk = self.lpips.net

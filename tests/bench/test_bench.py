@@ -15,7 +15,6 @@ from dist_ad.oct.detectors.vqgan.network import Vqgan2d
 from dist_ad.pet.detectors.performer.settings import VqganNetwork
 from dist_ad.pet.detectors.performer.vqgan import Vqgan3d
 
-pytest.importorskip("monai")
 pytest.importorskip("taming")
 pytest.importorskip("performer_pytorch")
 

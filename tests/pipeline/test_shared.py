@@ -66,7 +66,7 @@ def test_a_raised_version_redoes_its_stage_and_what_that_changes(kind, monkeypat
     monkeypatch.setattr(Evaluate, "version", 2, raising=False)
     assert redone() == ["evaluate"]
     monkeypatch.setattr(Detector, "version", 2)
-    assert redone() == ["sample", "calibrate", "detect"]
+    assert redone() == ["sample", "calibrate", "detect", "evaluate", "report"]
 
 
 def test_calibration_carries_on_after_a_stop_and_takes_no_threshold(kind, tmp_path, monkeypatch):

@@ -29,6 +29,8 @@ def test_lpips_equals_the_library_and_has_finite_gradients_on_zero_features(vgg_
     perceptual = Perceptual("vgg", vgg_weights)
     assert torch.equal(perceptual.lpips.net.slice5[-2].weight, load_file(vgg_weights)["features.28.weight"])
     images, targets = torch.rand(2, 3, 1, 16, 16)
+    # The published weights of the layers are all positive, and random ones would not be.
+    assert all((layer.model[-1].weight >= 0).all() for layer in perceptual.lpips.lins)
     assert_close(perceptual(images, targets), perceptual.lpips(images, targets, normalize=True).flatten())
     perceptual.lpips.net.slice5[-2].bias.fill_(-1e9)
     assert torch.autograd.grad(perceptual(images.requires_grad_(), targets).sum(), images)[0].isfinite().all()
