@@ -75,7 +75,7 @@ class _Model[S: AnyScan, R: Result]:
 
     def score(self, scan: S | AnyPath) -> R:
         own = self.read(scan).only() if isinstance(scan, str | PathLike) else scan
-        return self.modality.result(own, self._model.predictor.predict(own), self._model.recipe)
+        return self.modality.verdict(own, self._model.predictor.predict(own), self._model.recipe)
 
 
 class PetModel(_Model[Scan, PetResult]):

@@ -12,6 +12,7 @@ import typer
 from dist_ad import __version__
 from dist_ad.errors import UserError, exit_with_message, list_cases, raise_for_failed_cases
 from dist_ad.files import read_json, write_json
+from dist_ad.keeping import replacing_ours
 from dist_ad.pipeline import registry
 from dist_ad.progress import start_logging
 
@@ -199,9 +200,10 @@ def detect(model: ModelFolder, source: Source, out: Out, overrides: Overrides = 
         from dist_ad.pipeline.detect import detect
         from dist_ad.pipeline.model import Model
 
-        raise_for_failed_cases(detect(Model(model, overrides or []), cases, out))
+        failures, counts = detect(Model(model, overrides or []), cases, out)
         if speaks:
-            print(f"Scores: {out / 'scores.csv'}")
+            print(f"Scores: {out / 'scores.csv'} ({counts})")
+        raise_for_failed_cases(failures)
 
 
 @app.command()
@@ -226,7 +228,8 @@ def evaluate(out: Detections, source: Source) -> None:
     metrics = evaluate(modality, results, find_cases(modality, source))
     if not (figures := summary(metrics, results.judge().titles)):
         raise UserError(f"No scan in {source} has a mask or a class, so there is nothing to compare with.")
-    write_json(out / "metrics.json", {"data": str(source.absolute()), "results": results.digest()} | metrics)
+    with replacing_ours(out / "metrics.json") as draft:
+        write_json(draft, {"data": str(source.absolute()), "results": results.digest()} | metrics)
     for title, value in figures.items():
         print(f"{value}  {title}")
 
@@ -240,9 +243,10 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
     results = (modality := _modality_of(folder)).results(folder)
     metrics = read_json(out / "metrics.json") if (out / "metrics.json").is_file() else {}
     if "results" in metrics and metrics["results"] != results.digest():
-        print("Scans have been scored since 'evaluate', so its figures are left out. Run it again.", file=sys.stderr)
+        print("The results have changed since 'evaluate', so its figures are left out. Run it again.", file=sys.stderr)
         metrics = {}
-    write_report(out / "report.html", modality, results, metrics)
+    with replacing_ours(out / "report.html") as draft:
+        write_report(draft, modality, results, metrics)
     print(f"Report: {out / 'report.html'}")
 
 

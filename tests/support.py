@@ -90,7 +90,7 @@ def shard_oct(source, store, *options):
 def detect(model, cases, out, overrides=()):
     """As the command does, but of chosen cases. Returns the results."""
     loaded = Model(model, overrides)
-    raise_for_failed_cases(detection.detect(loaded, cases, out))
+    raise_for_failed_cases(detection.detect(loaded, cases, out)[0])
     return loaded.detector.modality.results(out)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dist_ad.errors import UserError, log
+from dist_ad.evaluation.metrics import as_counted
 from dist_ad.files import RESULTS_MARKER, read_json
 from dist_ad.pipeline import registry, upgrade
 from dist_ad.pipeline.modality import AnyModality
@@ -29,8 +30,8 @@ class Run:
 
     @property
     def cases(self) -> list[dict[str, Any]]:
-        """In an order that does not depend on their names."""
-        return sorted(self.metrics["cases"], key=lambda case: case["image"])
+        """In an order that does not depend on their names, and as they count."""
+        return sorted(as_counted(self.metrics["cases"]), key=lambda case: case["image"])
 
 
 def _optional(path: Path) -> Any:

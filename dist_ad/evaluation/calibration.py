@@ -1,7 +1,7 @@
 """Ways to choose a threshold from validation scans, by what is known about them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import ndimage, stats
@@ -14,6 +14,22 @@ LADDER = 0.5 * 2 ** (np.arange(67) / 6)
 TAIL_ORIGIN = 1
 #: Lower quantiles are shaped by the segmentation of lesions, and higher ones by lesions.
 TAIL_QUANTILES = (0.75, 0.95)
+#: A normal scan is odd if its score is so many times the next one's, or so many quartile ranges of the scores'
+#: logarithms above their upper quartile. With fewer than LEAST_PEERS scans, neither says much.
+ODD_RATIO, ODD_RANGES, LEAST_PEERS = 2.5, 4, 8
+
+
+def odd_ones(scores: Mapping[str, float]) -> list[str]:
+    """The few scans that stand far above the rest: at most one in ten."""
+    names = sorted((name for name in scores if scores[name] > 0), key=scores.__getitem__, reverse=True)
+    if len(names) < LEAST_PEERS:
+        return []
+    logs = np.log([scores[name] for name in names])
+    lower, upper = np.quantile(logs, [0.25, 0.75])
+    steps, fence = -np.diff(logs), upper + ODD_RANGES * (upper - lower)
+    # Where all scores lie close together, even a step beyond the fence must be a fifth.
+    is_far = (steps > math.log(ODD_RATIO)) | ((logs[:-1] > fence) & (steps > math.log(1.2)))
+    return names[: max(np.flatnonzero(is_far[: max(1, len(names) // 10)]) + 1, default=0)]
 
 
 def by_dice(mean_dice: np.ndarray) -> float:

@@ -5,6 +5,14 @@ from typing import Any
 
 import numpy as np
 
+OF_OK_SCANS = {"auroc_of_ok_scans": "AUROC of the ok scans alone", "dice_of_ok_scans": "Dice of the ok scans alone"}
+CAVEATS = {
+    "unreliable_scans": "Unreliable scans, which count as wrong answers",
+    "failed_scans": "Failed scans, which count as wrong answers",
+    "repeated_scans": "Second copies of an image, which do not count",
+    "edited_masks": "Masks that were edited, and count as they now are",
+}
+
 
 def mean(values: Sequence[float]) -> float | None:
     return float(np.mean(values)) if values else None
@@ -17,7 +25,15 @@ def summary(metrics: Mapping[str, Any], titles: Mapping[str, str]) -> dict[str, 
         interval = metrics.get(f"{key}_interval")
         return f"{metrics[key]:.3f}" + (" (95% over patients: {:.3f} to {:.3f})".format(*interval) if interval else "")
 
-    return {title: text(key) for key, title in titles.items() if metrics.get(key) is not None}
+    figures = {title: text(key) for key, title in {**titles, **OF_OK_SCANS}.items() if metrics.get(key) is not None}
+    return figures and figures | {title: str(metrics[key]) for key, title in CAVEATS.items() if metrics.get(key)}
+
+
+def as_counted(cases: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A case without a verdict counts as a wrong answer: with the wrong flag, and a score beyond all on that side."""
+    top = max((case["score"] or 0 for case in cases), default=0)
+    wrong = {True: {"flagged": 0, "score": -1}, False: {"flagged": 1, "score": top + 1}}
+    return [case | wrong[case["abnormal"]] if case["flagged"] is None else case for case in cases]
 
 
 def dice(mask: np.ndarray, truth: np.ndarray) -> float:

@@ -1,7 +1,9 @@
 """Writes numbered lesions as a DICOM SEG on the series that they were found in."""
 
+import hashlib
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import highdicom as hd
@@ -24,12 +26,15 @@ MAY_BE_EMPTY = {
     "PatientSex": "[MFO]",
 }
 SERIES_NUMBER = 9901
+PREAMBLE_BYTES = 128
 
 
-def _segment(number: int, label: str) -> hd.seg.SegmentDescription:
+def _segment(number: int, label: str, origin: str) -> hd.seg.SegmentDescription:
     method = hd.AlgorithmIdentificationSequence(OUR_NAME, codes.DCM.ArtificialIntelligence, __version__)
     category = codes.SCT.MorphologicallyAbnormalStructure
-    return hd.seg.SegmentDescription(number, label, category, codes.SCT.Lesion, "AUTOMATIC", method)
+    return hd.seg.SegmentDescription(
+        number, label, category, codes.SCT.Lesion, origin, None if origin == "MANUAL" else method
+    )
 
 
 def _tidy(source: Dataset, measures: hd.PixelMeasuresSequence, orientation: Sequence[float]) -> None:
@@ -46,8 +51,18 @@ def _tidy(source: Dataset, measures: hd.PixelMeasuresSequence, orientation: Sequ
         shared.PlaneOrientationSequence = hd.PlaneOrientationSequence("PATIENT", orientation)
 
 
-def write_seg(path: Path, lesions: Volume, series: Sequence[Path], model: str) -> None:
-    """`lesions` is on the series' own grid, and numbers them from 1."""
+def _sealed(content: bytes) -> bytes:
+    """With a digest of the rest in its preamble, which is the writer's to fill."""
+    rest = content[PREAMBLE_BYTES:]
+    return hashlib.sha256(rest).hexdigest().encode().ljust(PREAMBLE_BYTES, b"\0") + rest
+
+
+def is_as_written(path: Path) -> bool:
+    return (content := path.read_bytes()) == _sealed(content)
+
+
+def write_seg(path: Path, lesions: Volume, segments: Mapping[str, str], series: Sequence[Path], model: str) -> None:
+    """`lesions` is on the series' own grid, and numbers `segments` from 1. Those say by label how each was drawn."""
     sources, folder = [dcmread(file, stop_before_pixels=True, force=True) for file in series], series[0].parent
     if sources[1:] and "PerFrameFunctionalGroupsSequence" in sources[0]:
         raise UserError(f"The series in {folder} is in several multi-frame files, and a SEG can be made for one alone.")
@@ -61,15 +76,12 @@ def write_seg(path: Path, lesions: Volume, series: Sequence[Path], model: str) -
         _tidy(source, measures, list(frames[0].ImageOrientationPatient))
     positions = [frame.ImagePositionPatient for frame in frames]
     planes = transform(np.linalg.inv(lesions.affine) @ LPS_TO_RAS, np.array(positions, float))[:, 2].round().astype(int)
-    # A SEG needs one segment, which is empty where nothing was found.
-    count = int(lesions.voxels.max())
-    labels = [f"Lesion {number}" for number in range(1, count + 1)] or ["Lesions: none found"]
     try:
         seg = hd.seg.Segmentation(
             sources,
             lesions.voxels.T[planes].astype(np.uint16),
             "BINARY",
-            [_segment(*numbered) for numbered in enumerate(labels, 1)],
+            [_segment(number, *segment) for number, segment in enumerate(segments.items(), 1)],
             series_instance_uid=hd.UID(),
             series_number=SERIES_NUMBER,
             sop_instance_uid=hd.UID(),
@@ -79,12 +91,13 @@ def write_seg(path: Path, lesions: Volume, series: Sequence[Path], model: str) -
             software_versions=__version__,
             device_serial_number=model,
             pixel_measures=measures,
-            omit_empty_frames=count > 0,
+            omit_empty_frames=bool(lesions.voxels.any()),
             series_description="Unusual uptake. Research use only",
         )
     except (AttributeError, ValueError, TypeError, KeyError) as error:
         # Other messages may quote a header's values.
         cause = f": {error}" if isinstance(error, AttributeError) else f" ({type(error).__name__})"
         raise UserError(f"The headers in {folder} are not fit for a DICOM SEG to refer to{cause}.") from error
+    seg.save_as(content := io.BytesIO())
     with replacing(path) as draft:
-        seg.save_as(draft)
+        draft.write_bytes(_sealed(content.getvalue()))

@@ -43,19 +43,21 @@ def by_volume(results: Sequence[Mapping[str, Any]]) -> dict[str, list[Mapping[st
 
 
 def _scan_figures(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    abnormal, patients, greys = ([row[key] for row in rows] for key in ("abnormal", "patient", "grey"))
-    volumes, has_abnormal = by_volume(rows).values(), any(abnormal)
+    abnormal, patients = ([row[key] for row in rows] for key in ("abnormal", "patient"))
+    read = [row for row in rows if "grey" in row]
+    volumes, has_abnormal = by_volume(read).values(), any(abnormal)
 
     def ratio(name: str, part_and_whole: Callable[[int, int], tuple[int, int]]) -> dict[str, Any]:
         pairs = [part_and_whole(row["flagged"], int(row["abnormal"])) for row in rows]
-        return ratio_figures(name, [part for part, _ in pairs], [whole for _, whole in pairs], patients)
+        parts, wholes = [part for part, _ in pairs], [whole for _, whole in pairs]
+        return ratio_figures(name, parts, wholes, patients, "mean" if name == "f1" else "proportion")
 
     with_masks = [row for row in rows if row["dice"] is not None]
     overlaps = [row["dice"] / (2 - row["dice"]) for row in with_masks]
     volume_scores = [volume_score([row["score"] for row in own]) for own in volumes]
     return {
         "patients": len(set(patients)),
-        "background_grey_auroc": auroc(greys, abnormal),
+        "background_grey_auroc": auroc([row["grey"] for row in read], [row["abnormal"] for row in read]),
         **ratio("f1", lambda flagged, ill: (2 * flagged * ill, flagged + ill if has_abnormal else 0)),
         **ratio("accuracy", lambda flagged, ill: (int(flagged == ill), 1)),
         **ratio("sensitivity", lambda flagged, ill: (flagged * ill, ill)),
@@ -75,18 +77,17 @@ class OctJudge(Judge[OctCase, BScan]):
 
     def add(self, judged: Judged[OctCase, BScan]) -> dict[str, Any]:
         record, pixels = judged.record, judged.scan.pixels
-        if judged.label != "unknown":
-            grey = float(np.median(pixels[~white_border(pixels)]))
-            self.more[record["case"]] = {"grey": grey, "volume": record["volume"], "position": judged.case.position}
+        grey = float(np.median(inner if (inner := pixels[~white_border(pixels)]).size else pixels))
+        self.more[record["case"]] = {"grey": grey, "volume": record["volume"], "position": judged.case.position}
         if judged.truth is not None and judged.truth.any():
             self.overlap += int(np.count_nonzero(judged.truth & judged.mask))
             self.marked += int(judged.truth.sum() + judged.mask.sum())
-        elif judged.truth is not None:
+        elif judged.truth is not None and judged.is_ok:
             self.marked += record["area_pixels"]
         return {}
 
     def figures(self, cases: Sequence[dict[str, Any]], voxels: PooledPrecision) -> dict[str, Any]:
         pooled = None if voxels.value() is None else 2 * self.overlap / self.marked
         best = None if pooled is None else max(voxels.best_dice()[0], pooled)
-        rows = [case | self.more[case["case"]] for case in cases]
+        rows = [case | self.more.get(case["case"], {}) for case in cases]
         return _scan_figures(rows) | {"pooled_dice": pooled, "best_pooled_dice_upper_bound": best}

@@ -1,7 +1,8 @@
 """From a map to a mask of lesions, and their figures."""
 
+import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import ndimage
@@ -123,6 +124,36 @@ def measure(mask: np.ndarray, suv: Volume, score: np.ndarray) -> list[dict[str, 
         values = (*figures, score[box][inside].max())
         rows.append({name: round(float(value), 4) for name, value in zip(COLUMNS[1:], values, strict=True)})
     return [{"lesion": n} | row for n, row in enumerate(rows, 1)]
+
+
+def as_edited(mask: Volume, table: Sequence[dict[str, Any]]) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """The rows for a mask that may have been edited since `table` was measured, and each row's voxels, from 1.
+
+    A lesion keeps its number. One that has changed keeps only the figures that need no SUV, and a new one comes last.
+    """
+    parts, count = ndimage.label(mask.voxels, TOUCHING)
+    place = ("volume_ml", "x_mm", "y_mm", "z_mm")
+    unclaimed, rows, changed = list(table), {}, {}
+    for part, box in enumerate(ndimage.find_objects(parts), 1):
+        points = transform(mask.affine, np.argwhere(parts[box] == part) + np.array([side.start for side in box]))
+        figures = np.array([len(points) * mask.grid.voxel_ml, *points.mean(0)])
+        same = [row for row in unclaimed if np.allclose([row[key] for key in place], figures, 1e-5, 2e-3)]
+        if same:
+            rows[part] = unclaimed.pop(unclaimed.index(same[0]))
+        else:
+            changed[part] = points, dict(zip(place, figures.round(4).tolist(), strict=True))
+    new_numbers = itertools.count(max((row["lesion"] for row in table), default=0) + 1)
+    for part, (points, measured) in sorted(changed.items(), key=lambda item: -len(item[1][0])):
+        # It is an earlier lesion if it comes within that one's radius of its centre.
+        reach = [(np.linalg.norm(points - [row[key] for key in place[1:]], axis=1).min(), row) for row in unclaimed]
+        near = [(mm, row) for mm, row in reach if mm <= PEAK_RADIUS_MM * row["volume_ml"] ** (1 / 3)]
+        earlier = unclaimed.pop(unclaimed.index(min(near, key=lambda pair: pair[0])[1])) if near else None
+        number = earlier["lesion"] if earlier else next(new_numbers)
+        rows[part] = dict.fromkeys(COLUMNS) | measured | {"lesion": number, "added": not earlier}
+    order = sorted(rows, key=lambda part: rows[part]["lesion"])
+    ranks = np.zeros(count + 1, parts.dtype)
+    ranks[order] = range(1, count + 1)
+    return ranks[parts], [rows[part] for part in order]
 
 
 def match(mask: np.ndarray, truth: np.ndarray, suv: Volume) -> tuple[list[dict[str, float]], int]:

@@ -1,13 +1,14 @@
 """PET/CT as a Modality. Each method imports what it needs, so that a launch stays quick."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dist_ad.data.case import Label
 from dist_ad.data.manifest import Columns
-from dist_ad.pet.settings import PetModelSettings, PetPhantoms
+from dist_ad.pet.checks import CHECKS
+from dist_ad.pet.settings import Calibration, PetModelSettings, PetPhantoms
 from dist_ad.pipeline.detector import Detector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import Modality, Prediction, Recipe, Result
 
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     from dist_ad.pet.results import PetResults
     from dist_ad.pet.scan import PetCase, Scan
     from dist_ad.pet.store import ScanStore
-
-from dist_ad.pet.settings import Calibration
 
 _NAMES = {"image": ("pet", "petpath", "suv"), "ct": ("ctpath",), "series": ("petseries",)}
 _NAMES |= {"structures": ("structure", "roi", "rois"), "weight_kg": ("weight",)}
@@ -33,7 +32,6 @@ class PetPrediction(Prediction):
     healed: "np.ndarray"
     assessed: "np.ndarray"
     marked_fraction: float
-    warnings: Sequence[str]
 
     def measures(self) -> dict[str, float]:
         return super().measures() | {"tokens/marked_fraction_by_case": self.marked_fraction}
@@ -57,6 +55,7 @@ class Pet(Modality["PetCase", "Scan", PetPrediction, PetResult]):
     name, title, demo = "pet", "PET/CT", ("pet_performer", "runs/demo")
     columns, store_content, store_prefix = COLUMNS, "PET/CT scans", "store"
     prediction_type, calibration_type = PetPrediction, Calibration
+    checks = CHECKS
     compared = ("dice", "best_dice_upper_bound", "auprc", "lesion_sensitivity", "false_alarms_per_scan", "auroc")
 
     def discover(self, source: Path) -> list["PetCase"]:

@@ -12,11 +12,14 @@ from dist_ad.config.section import NOT_IN_KEY
 from dist_ad.errors import UserError
 from dist_ad.pet.cohort import other_tracer
 from dist_ad.pet.modality import PetPrediction
-from dist_ad.pet.scan import Scan
+from dist_ad.pet.scan import BODY_SUV, Scan
 from dist_ad.pet.settings import PetModelSettings
+from dist_ad.pet.space import readings
+from dist_ad.pet.space.registration import Fit, Sketch, register, sketch
 from dist_ad.pet.space.template import Template
 from dist_ad.pet.space.view import to_scan
 from dist_ad.pet.space.view import view as in_field_of_view
+from dist_ad.pipeline.competence import Readings
 from dist_ad.pipeline.predictor import Options, Predictor
 
 
@@ -68,7 +71,19 @@ class PetPredictor(Predictor[Scan, Scan, PetPrediction, PetPrediction]):
             maps, grid = self.template.learned_part(maps, grid)
         (values, healed), assessed = to_scan(maps, grid, scan.suv.grid)
         healed = np.where(assessed, healed, scan.suv.voxels)
-        return [PetPrediction(float(values.max()), values, healed, assessed, scored.marked_fraction, seen.warnings)]
+        found = self._readings(scan, seen.placed) | readings.healing(seen.suv, scored.healed)
+        found["assessed"] = float(assessed[scan.image > min(BODY_SUV, scan.image.max() / 2)].mean())
+        return [PetPrediction(float(values.max()), values, healed, assessed, scored.marked_fraction, readings=found)]
+
+    def _readings(self, scan: Scan, placed: tuple[Sketch, Fit] | None) -> dict[str, float]:
+        found = readings.of_images(scan, self.settings.use_ct)
+        return found | readings.of_anatomy(*placed, self.template.anatomy) if placed and self.template else found
+
+    def inspect(self, scan: Scan, view: Scan) -> Readings:
+        if not self.template:
+            return self._readings(scan, None)
+        own = sketch(scan, self.template.use_ct)
+        return self._readings(scan, (own, register(own, self.template.anatomy)))
 
     def conclude(self, scan: Scan, view: Scan, output: PetPrediction) -> PetPrediction:
         return output

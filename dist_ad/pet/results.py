@@ -1,5 +1,6 @@
 """What `detect` writes for a PET model. See docs/outputs.md."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -8,13 +9,14 @@ import numpy as np
 from dist_ad.errors import log
 from dist_ad.files import write_csv
 from dist_ad.imaging.nifti import read_nifti, write_nifti
+from dist_ad.imaging.resample import resample_mask
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet import lesions
 from dist_ad.pet.figures.lesion_slices import MOST_LESIONS, lesion_slices
 from dist_ad.pet.figures.overview import DISPLAY_SUV, overview_png
 from dist_ad.pet.judge import PetJudge
 from dist_ad.pet.modality import PetPrediction, PetResult
-from dist_ad.pet.scan import BODY_SUV, PetCase, Scan
+from dist_ad.pet.scan import PetCase, Scan
 from dist_ad.pet.settings import Growing
 from dist_ad.pipeline.modality import Recipe
 from dist_ad.pipeline.results import Record, Results
@@ -28,15 +30,23 @@ def at_threshold(scan: Scan, prediction: PetPrediction, recipe: Recipe) -> PetRe
     healed, assessed = prediction.healed, prediction.assessed
     mask = lesions.segment(prediction.map, recipe["threshold"], scan.suv, healed, growing)
     table = lesions.measure(mask, scan.suv, prediction.map)
-    warnings = [*scan.notes.get("warnings", ()), *prediction.warnings]
-    if (fraction := float(assessed[scan.suv.voxels > BODY_SUV].mean())) < 0.99:
+    warnings = list(scan.notes.get("warnings", ()))
+    if (fraction := prediction.readings["assessed"]) < 0.99:
         warnings.append(f"{1 - fraction:.0%} of the body is outside the field of view, and was not assessed.")
     arrays = prediction.map, mask, healed, assessed, scan.suv.affine
     return PetResult(prediction.score, bool(table), *arrays, table, warnings, fraction, prediction.marked_fraction)
 
 
+def _totals(table: Sequence[Record]) -> Record:
+    """A lesion that was edited has no TLG, and then nor has the scan."""
+    volumes, tlgs = ([row[key] for row in table] for key in ("volume_ml", "tlg"))
+    totals = {"tumour_volume_ml": round(sum(volumes), 4), "tlg": None if None in tlgs else round(sum(tlgs), 4)}
+    return {"lesions": len(table), **totals, "lesion_table": table}
+
+
 class PetResults(Results[PetCase, Scan, PetResult]):
     columns, pictures = ("lesions", "tumour_volume_ml", "tlg", "assessed_share"), (OVERVIEW, SLICES)
+    totals, mask_file = columns[:3], "mask.nii.gz"
     legend = (
         f"PET is shown from SUV 0 to {DISPLAY_SUV}, and maps up to twice the threshold. Orange marks what was "
         "found (green over the CT), turquoise the true mask where there is one, and grey the model's field of view. "
@@ -56,13 +66,9 @@ class PetResults(Results[PetCase, Scan, PetResult]):
         (folder / OVERVIEW).write_bytes(overview_png(scan, volumes, threshold))
         if table:
             (folder / SLICES).write_bytes(lesion_slices(volumes | {"suv": scan.suv}, table, threshold))
-        return {
-            "lesions": len(table),
-            "tumour_volume_ml": round(sum(row["volume_ml"] for row in table), 4),
-            "tlg": round(sum(row["tlg"] for row in table), 4),
+        return _totals(table) | {
             "assessed_share": round(result.assessed_fraction, 4),
             "marked_share": result.marked_fraction,
-            "lesion_table": table,
             "notes": {**scan.notes, "warnings": result.warnings},
         }
 
@@ -73,13 +79,26 @@ class PetResults(Results[PetCase, Scan, PetResult]):
         return self.voxels(name, "anomaly")
 
     def mask(self, name: str) -> np.ndarray:
-        return self.voxels(name, "mask") > 0
+        return self.placed_mask(name).voxels
+
+    def placed_mask(self, name: str) -> Volume:
+        """On the scan's grid, even if a viewer has saved it with other axes."""
+        mask, scan = (read_nifti(self.root / name / file, True) for file in (self.mask_file, "assessed.nii.gz"))
+        drawn = Volume(mask.voxels > 0, mask.affine)
+        return drawn if drawn.grid.matches(scan.grid) else Volume(resample_mask(drawn, scan.grid), scan.affine)
+
+    def measured_again(self, record: Record) -> Record:
+        _, table = lesions.as_edited(self.placed_mask(record["case"]), record["lesion_table"])
+        if table == record["lesion_table"]:
+            return {}
+        return _totals(table) | ({} if record["flagged"] is None else {"flagged": int(bool(table))})
 
     def facts(self, record: Record) -> tuple[dict[str, str], list[dict[str, str]], list[str]]:
         facts = {"Score": f"{record['score']:.1f}", "Lesions": str(record["lesions"])}
         titles = dict(zip(lesions.COLUMNS[1:], LESION_TITLES, strict=True))
         table = [
-            {"Lesion": str(row["lesion"])} | {title: f"{row[key]:.1f}" for key, title in titles.items()}
+            {"Lesion": str(row["lesion"])}
+            | {title: "" if row[key] is None else f"{row[key]:.1f}" for key, title in titles.items()}
             for row in record["lesion_table"]
         ]
         return facts | {"Volume": f"{record['tumour_volume_ml']:.1f} ml"}, table, record["notes"]["warnings"]

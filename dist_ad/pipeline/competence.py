@@ -28,6 +28,8 @@ class Check:
     #: To learn a limit: the least distance that it keeps from the median, so that another scanner's scans pass.
     below: float | None = None
     above: float | None = None
+    #: The greatest distance, however much the scans vary.
+    widest: float = math.inf
     #: Whether those distances are factors.
     by_ratio: bool = False
 
@@ -38,6 +40,7 @@ class Check:
             return self.low, self.high
         median = statistics.median(scaled)
         spread = DEVIATIONS * MAD_TO_DEVIATION * statistics.median(abs(value - median) for value in scaled)
+        spread = min(spread, forth(self.widest))
         low = self.low if self.below is None else back(median - max(forth(self.below), spread))
         return low, self.high if self.above is None else back(median + max(forth(self.above), spread))
 

@@ -10,7 +10,7 @@ from dist_ad.pipeline import registry, upgrade
 from dist_ad.pipeline.detector import AnyDetector
 from dist_ad.stage import WEIGHTS
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 DESCRIPTION = "model.json"
 
 

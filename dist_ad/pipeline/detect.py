@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from dist_ad.networks.runtime import Device
 from dist_ad.pipeline.modality import Prediction
 from dist_ad.pipeline.model import Model
 from dist_ad.pipeline.predictor import Predictor
-from dist_ad.pipeline.results import claim_folder
+from dist_ad.pipeline.results import Record, claimed, tally
 from dist_ad.progress import Progress
 
 
@@ -101,8 +103,8 @@ def predict_missing[S: AnyScan, P: Prediction, C: Case[Any]](
     use: Callable[[C, S, P], object],
     cache: Path | None,
     needs_mask: bool = False,
-) -> dict[str, str]:
-    """Every rank must call this, and gets the cause of each failure, by case."""
+) -> tuple[dict[str, str], bool]:
+    """Every rank must call this, and gets the cause of each failure, by case, and whether it was asked to stop."""
     ranks, size = world.current(), predictor.batch_size
     missing, failures = _unfinished(cases, is_done, ranks)
     log.info(f"{title}: {len(missing)} of {len(cases)} case(s) to score ({device})")
@@ -115,24 +117,31 @@ def predict_missing[S: AnyScan, P: Prediction, C: Case[Any]](
         team, mine = ALONE, missing[span.start * size : span.stop * size]
     with Progress(title, len(mine), visible=ranks.is_main) as progress:
         failures |= predict_each(predictor.ready(device, team, cache), mine, use, progress, needs_mask)
-    if any(ranks.gather(progress.done < len(mine))):
-        raise Interrupted
-    return {case: cause for own in ranks.gather(failures) for case, cause in own.items()}
+    stopped = any(ranks.gather(progress.done < len(mine)))
+    return {case: cause for own in ranks.gather(failures) for case, cause in own.items()}, stopped
 
 
-def detect(model: Model, cases: Sequence[Case[Any]], out: Path, cache: Path | None = None) -> dict[str, str]:
-    """Returns the cause of each failure, by case."""
+def detect(
+    model: Model, cases: Sequence[Case[Any]], out: Path, cache: Path | None = None, skipped: Sequence[Record] = ()
+) -> tuple[dict[str, str], str]:
+    """Returns the cause of each failure, by case, and on rank 0 how many cases have each status."""
     modality, ranks, device = model.detector.modality, world.current(), Device.choose(model.options.runtime)
-    if ranks.is_main:
-        claim_folder(out, model.recipe, cases)
-    ranks.barrier()
-    results = modality.results(out)
+    predictor, failures = model.predictor, dict[str, str]()
 
     def save(case: Case[Any], scan: AnyScan, prediction: Prediction) -> None:
-        results.save(case, scan, modality.result(scan, prediction, model.recipe))
+        results.save(case, scan, modality.verdict(scan, prediction, model.recipe))
 
-    try:
-        return predict_missing("detect", model.predictor, device, cases, results.holds, save, cache)
-    finally:
-        if ranks.is_main:
-            results.write_tables(cases)
+    def doubts_about(case: Case[Any]) -> str:
+        return modality.doubts(predictor.inspect(*predictor.prepared(case.read(False))), model.recipe)
+
+    with claimed(out, model.recipe, cases) if ranks.is_main else nullcontext():
+        ranks.barrier()
+        results = modality.results(out)
+        try:
+            is_done = partial(results.holds, doubts_about=doubts_about)
+            failures, stopped = predict_missing("detect", predictor, device, cases, is_done, save, cache)
+        finally:
+            counts = tally(results.write_tables(cases, failures, skipped)) if ranks.is_main else ""
+    if stopped:
+        raise Interrupted
+    return failures, counts

@@ -132,18 +132,23 @@ class Calibrate(_Assembling):
         return *LISTINGS, "sample/predictions", *self.weights
 
     def run(self, context: StageContext) -> None:
-        from dist_ad.pipeline.calibrate import thresholds
+        from dist_ad.pipeline.calibrate import competence, thresholds
         from dist_ad.pipeline.model import assemble, save_model
         from dist_ad.train.board import Board
 
         modality, kept = self.detector.modality, context.inputs["sample/predictions"]
         training, cases = (listed(modality, context.inputs[need]) for need in LISTINGS)
         about = {"trained_on": f"{len(training)} scans from {self.origin}, at {self.presets}"}
+        predictor, origin = assemble(self.detector, self.settings, context.inputs), f"the val split of {self.origin}"
+        limits = competence(modality, predictor, training, cases, kept)
         with Board(context.tensorboard) as board:
-            origin = f"the val split of {self.origin}"
-            about |= thresholds(modality, cases, kept, self.calibration, self.settings, origin, board)
-        weights = assemble(self.detector, self.settings, context.inputs).state_dict()
-        save_model(context.out / "model", self.detector, self.settings, weights, about | self.cohort.describe(training))
+            about |= thresholds(modality, cases, kept, self.calibration, self.settings, limits, origin, board)
+        about |= self.cohort.describe(training)
+        save_model(context.out / "model", self.detector, self.settings, predictor.state_dict(), about)
+
+
+def _skipped(listing: Path) -> list[tuple[str, dict[str, Any]]]:
+    return list(read_json(listing).get("skipped", {}).items())
 
 
 class Detect(Stage):
@@ -161,8 +166,10 @@ class Detect(Stage):
         from dist_ad.pipeline.model import Model
 
         model = Model(context.inputs[MODEL], context.execution.runtime.as_overrides())
-        cases = listed(self.detector.modality, context.inputs[self.listing])
-        failures = detect(model, cases, context.out / "detections", context.shared)
+        cases = listed(self.detector.modality, listing := context.inputs[self.listing])
+        skipped = [{"case": name, "source": own["source"], "reason": own["reason"]} for name, own in _skipped(listing)]
+        failures, counts = detect(model, cases, context.out / "detections", context.shared, skipped)
+        log.info(f"detect: {counts}")
         refuse_or_skip(failures, len(cases), self.skip_bad_cases)
 
 
@@ -182,7 +189,8 @@ class Evaluate(Stage):
         from dist_ad.train.board import Board
 
         results, listing = self.modality.results(context.inputs[DETECTIONS]), context.inputs[self.listing]
-        metrics, titles = evaluate(self.modality, results, listed(self.modality, listing)), results.judge().titles
+        metrics = evaluate(self.modality, results, listed(self.modality, listing), dict(_skipped(listing)))
+        titles = results.judge().titles
         part = "external scans" if (split := read_json(listing)["split"]) == "external" else f"{split} split"
         write_json(context.out / "metrics.json", {"data": f"the {part} of {self.origin}"} | metrics)
         for title, value in summary(metrics, titles).items():

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from dist_ad.data.case import AnyScan, Case, Label
 from dist_ad.data.manifest import Columns
 from dist_ad.data.store import Store
 from dist_ad.errors import UserError
-from dist_ad.pipeline.competence import Check, Readings
+from dist_ad.pipeline.competence import Check, Readings, reason
 from dist_ad.stage import Contents
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 #: As JSON: the model's description under "model", and the thresholds and other options that it is used with.
 Recipe = Mapping[str, Any]
+#: A case has a verdict, or a score that the model cannot vouch for, or no score.
+STATUSES = OK, UNRELIABLE, FAILED = "ok", "unreliable", "failed"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +43,16 @@ class Result:
     """What a prediction comes to at a model's thresholds."""
 
     score: float
-    flagged: bool
+    #: None for a scan that the model cannot judge.
+    flagged: bool | None
     map: "np.ndarray"
     mask: "np.ndarray"
+    #: The tests that it failed, if any.
+    reason: str = field(default="", kw_only=True)
+
+    @property
+    def status(self) -> str:
+        return UNRELIABLE if self.reason else OK
 
 
 class Modality[C: Case[Any], S: AnyScan, P: Prediction, R: Result](ABC):
@@ -85,6 +94,14 @@ class Modality[C: Case[Any], S: AnyScan, P: Prediction, R: Result](ABC):
 
     @abstractmethod
     def results(self, root: Path) -> "Results[C, S, R]": ...
+
+    def verdict(self, scan: S, prediction: P, recipe: Recipe) -> R:
+        """The result, without its flag if the scan fails a check."""
+        result, why = self.result(scan, prediction, recipe), self.doubts(prediction.readings, recipe)
+        return replace(result, flagged=None, reason=why) if why else result
+
+    def doubts(self, readings: Readings, recipe: Recipe) -> str:
+        return reason(self.checks, readings, recipe["model"]["competence"])
 
     def convert(self, source: Path, out: Path, workers: int | None) -> int:
         """Write each case as NIfTI files, and return their number."""

@@ -32,7 +32,13 @@ def description(found: Json) -> Json:
     _settings(found["settings"], found["kind"], found["format_version"])
     if "on" not in (how := found["calibration"]):
         how["on"] = f"{how['scans']} validation scans"
-    return {"package": "dist_ad", "modality": found["kind"].partition("_")[0], "detector_version": 1} | found
+    added = {"package": "dist_ad", "modality": found["kind"].partition("_")[0], "detector_version": 1, "competence": {}}
+    return added | found
+
+
+def record(found: Json) -> Json:
+    """A case's result.json. Those from before the checks count as ok until `detect` has inspected their scans."""
+    return found if "status" in found else found | {"status": "ok", "reason": "", "files": {}, "unchecked": True}
 
 
 def recipe(found: Json, version: int) -> Json:

@@ -11,6 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 
+from dist_ad.evaluation.metrics import as_counted
+
 Metrics = Mapping[str, Any]
 COLOURS = {"normal": "#1f77b4", "abnormal": "#ff7f0e", "unknown": "#7a8ca3"}
 
@@ -24,13 +26,12 @@ def data_url(draw: Callable[[], Figure | None]) -> str | None:
     return f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
 
 
-def _scores_and_labels(metrics: Metrics) -> tuple[np.ndarray, np.ndarray]:
-    cases = metrics["cases"]
+def _scores_and_labels(cases: Sequence[Mapping[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
     return np.array([case["score"] for case in cases]), np.array([case["abnormal"] for case in cases], bool)
 
 
 def roc_points(metrics: Metrics) -> np.ndarray:
-    scores, abnormal = _scores_and_labels(metrics)
+    scores, abnormal = _scores_and_labels(as_counted(metrics["cases"]))
     return np.array(roc_curve(abnormal, scores)[:2])
 
 
@@ -42,7 +43,7 @@ def _lines(axes: Axes, lines: Sequence[np.ndarray | None], **labels: str) -> Non
 
 
 def draw_scores(axes: Axes, metrics: Metrics) -> None:
-    scores, abnormal = _scores_and_labels(metrics)
+    scores, abnormal = _scores_and_labels([case for case in metrics["cases"] if case["flagged"] is not None])
     ranks = scores.argsort().argsort()
     for kind, chosen in (("normal", ~abnormal), ("abnormal", abnormal)):
         axes.scatter(ranks[chosen], scores[chosen], s=9, color=COLOURS[kind], label=kind)

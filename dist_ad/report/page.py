@@ -18,12 +18,15 @@ from dist_ad.files import TEXT, replacing
 
 #: Past either limit a case is only a row of the table, so that the page stays quick and can be sent on.
 MOST_CARDS, MOST_PICTURE_BYTES = 300, 20 << 20
+MOST_UNJUDGED_CARDS = 30
 
 
 @dataclass(frozen=True)
 class CaseCard:
     name: str
-    flagged: bool
+    #: "flagged" or nothing, unless there is a reason for no verdict. Then it is the case's status.
+    verdict: str
+    reason: str
     #: The columns of the ranking. Every case has the same.
     facts: Mapping[str, str]
     source: str
@@ -65,8 +68,16 @@ def write_page(
 ) -> None:
     from dist_ad.report.curves import curves, data_url
 
-    values = {"curves": data_url(lambda: curves({"": metrics})), "cards": list(_with_pictures(cases))}
-    render("page.html.jinja", path, title=title, sections=sections, legend=legend, cases=cases, **values)
+    ranked, unjudged = ([case for case in cases if bool(case.reason) == lacking] for lacking in (False, True))
+    shown = [case for case in unjudged if case.pictures][:MOST_UNJUDGED_CARDS]
+    cards = list(_with_pictures([*shown, *ranked]))
+    values: dict[str, object] = {
+        "curves": data_url(lambda: curves({"": metrics})),
+        "cases": ranked,
+        "unjudged": unjudged,
+    }
+    values |= {"cards": cards[len(shown) :], "unjudged_cards": cards[: len(shown)]}
+    render("page.html.jinja", path, title=title, sections=sections, legend=legend, **values)
 
 
 def thumbnail(pixels: np.ndarray, size: tuple[int, int]) -> str:

@@ -22,6 +22,8 @@ LEAST_DOSE_BQ = 1e5
 MOST_WEIGHT_KG = 700
 #: More decay than this between injection and scan means that a date or time is wrong.
 MOST_HALF_LIVES = 10
+#: No static scan of a tracer that decays this slowly starts so soon after its injection.
+SLOW_HALF_LIFE_S, LEAST_UPTAKE_S = 1800, 120
 #: A manifest's columns, with the keyword that each stands for and the factor to that keyword's units.
 SUPPLIED = {
     "weight_kg": ("PatientWeight", 1),
@@ -133,6 +135,13 @@ def _seconds_since_injection(header: Dataset, moment: datetime) -> float:
     raise UserError("SUV needs RadiopharmaceuticalStartDateTime or RadiopharmaceuticalStartTime; both are missing.")
 
 
+def _uptake_seconds(headers: Sequence[Dataset], start: datetime) -> float:
+    """Until the first acquisition. A late frame of a dynamic study is corrected to a start at the injection."""
+    timed = (header for header in headers if header.get("AcquisitionTime") and header.get("AcquisitionDate"))
+    first = min((_moment(header, "Acquisition") for header in timed), default=start)
+    return _seconds_since_injection(headers[0], max(start, first))
+
+
 def _from_activity(headers: Sequence[Dataset]) -> SuvConversion:
     header = headers[0]
     tracer = _tracer(header)
@@ -153,6 +162,10 @@ def _from_activity(headers: Sequence[Dataset]) -> SuvConversion:
     seconds = np.array([_seconds_since_injection(header, moment) for moment in moments])
     if seconds.min() < 0 or seconds.max() > MOST_HALF_LIVES * half_life:
         raise UserError(f"The injection time lies {seconds[0] / 3600:.1f} hours before the scan, which cannot be.")
+    if half_life > SLOW_HALF_LIFE_S and _uptake_seconds(headers, min(moments)) < LEAST_UPTAKE_S:
+        raise UserError(
+            "The injection time is that of the scan, so the SUV would be too low by the decay between them."
+        )
     return SuvConversion(factor * np.exp(decay_rate * seconds), f"Bq/ml at {rule}")
 
 

@@ -66,7 +66,7 @@ def sketch(scan: Scan, use_ct: bool) -> Sketch:
     return Sketch(smooth.astype(np.float32), grid.affine, body)
 
 
-def _at(volumes: Tensor, points_mm: Tensor) -> Tensor:
+def at_template(volumes: Tensor, points_mm: Tensor) -> Tensor:
     indices = (points_mm - points_mm.new_tensor(TEMPLATE.affine[:3, 3])) / STEP_MM
     values, inside = sample(volumes, indices.view(-1, 1, *indices.shape[-2:]))
     return (values * inside).view(len(volumes), *points_mm.shape[:-1])
@@ -77,14 +77,19 @@ def _mismatch(differences: Tensor) -> Tensor:
     return squares / (squares + TOLERANCE**2)
 
 
+def at_heights(template: Tensor, points: Tensor, values: Tensor, heights: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """At each height, how many of up to `most` points overlap the template, and the sum of their mismatches."""
+    few = slice(None, None, len(points) // most + 1)
+    known, *expected = at_template(template, points[few] + heights[:, None, None] * torch.tensor([0, 0, 1]))
+    theirs, ours = torch.stack(expected), values[:, None, few]
+    counted = known * (torch.maximum(theirs[0], ours[0]) > BODY_SUV)
+    return counted.sum(1), (counted * _mismatch(theirs - ours)).sum(1)
+
+
 def _slide(template: Tensor, points: Tensor, values: Tensor) -> float:
     """The height at which most of the body matches. What falls beyond the template's coverage counts for nothing."""
     heights = torch.arange(-1500.0, 1501, STEP_MM)
-    few = slice(None, None, len(points) // 2500 + 1)
-    known, *expected = _at(template, points[few] + heights[:, None, None] * torch.tensor([0, 0, 1]))
-    theirs, ours = torch.stack(expected), values[:, None, few]
-    counted = known * (torch.maximum(theirs[0], ours[0]) > BODY_SUV)
-    overlap, mismatch = counted.sum(1), (counted * _mismatch(theirs - ours)).sum(1)
+    overlap, mismatch = at_heights(template, points, values, heights, 2500)
     # Some wide overlap must pass the bar, or an unusual scan would do best beside the template, and go unassessed.
     best_wide = (mismatch / overlap.clamp(min=1))[overlap >= overlap.max() / 2].min()
     bar = max(0.3, float(best_wide) + 0.05)
@@ -99,7 +104,7 @@ def _refine(template: Tensor, points: Tensor, values: Tensor, matrix: Tensor, st
     lever = torch.cat([points, torch.ones(len(points), 1)], 1)
     prior = torch.tensor([stiffness] * 3 + [0.0]).repeat(3).double() * len(points)
     for _ in range(30):
-        known, expected, gradients = _at(stacked, lever @ matrix.T).split([1, channels, 3 * channels])
+        known, expected, gradients = at_template(stacked, lever @ matrix.T).split([1, channels, 3 * channels])
         weights = known[0] * (1 - _mismatch(expected - values)).square()
         # A patient's overall uptake is not a matter of position.
         gain = (weights * expected[0] * values[0]).sum() / (weights * values[0].square()).sum().clamp(min=1e-6)
@@ -130,7 +135,7 @@ def register(scan: Sketch, template: Tensor, affine: bool = True) -> Fit:
     scales = torch.linalg.svdvals(matrix[:, :3].nan_to_num())
     if not (is_plausible := bool(SCALES[0] < scales.min() and scales.max() < SCALES[1] and matrix[:, :3].det() > 0)):
         matrix = start
-    known, *expected = _at(template, points @ matrix[:, :3].T + matrix[:, 3])
+    known, *expected = at_template(template, points @ matrix[:, :3].T + matrix[:, 3])
     pair = torch.stack([torch.stack(expected), values])[..., known > 0.5].flatten(1)
     agreement = float(torch.corrcoef(pair)[0, 1].nan_to_num()) if pair.shape[1] > 2 else 0.0
     to_template = np.vstack([matrix.double().numpy(), [0, 0, 0, 1]])

@@ -11,7 +11,7 @@ from dist_ad.imaging.volume import Grid, Volume, transform
 from dist_ad.ops.warp import warp
 from dist_ad.pet.scan import AIR_HU, BODY_SUV, Scan
 from dist_ad.pet.settings import FieldOfView
-from dist_ad.pet.space.registration import sketch
+from dist_ad.pet.space.registration import Fit, Sketch, sketch
 from dist_ad.pet.space.template import Template
 
 #: A plane with less body than this fraction of the fullest one's is noise, or a line to the injection site.
@@ -27,6 +27,8 @@ class View:
     suv: Tensor
     ct: Tensor | None
     warnings: list[str]
+    #: Its registration to the template, if the model has one.
+    placed: tuple[Sketch, Fit] | None
 
 
 def _centred(suv: Volume, field: FieldOfView) -> Grid:
@@ -61,18 +63,19 @@ def _onto(volume: Volume, grid: Grid, outside: float, place: torch.device) -> Te
 
 def view(scan: Scan, field: FieldOfView, template: Template | None, place: torch.device = CPU) -> View:
     """Without a template, the field is centred on the body."""
-    warnings = []
+    warnings, placed = [], None
     if template is None:
         grid = _centred(scan.suv, field)
     else:
-        grid, fit = template.place(sketch(scan, template.use_ct), field.shape)
+        grid, fit = template.place(own := sketch(scan, template.use_ct), field.shape)
+        placed = own, fit
         if not fit.is_sound:
             warnings.append(
                 f"Its anatomy is too short or too unlike the training scans' to be registered (agreement "
-                f"{fit.agreement:.2f}), so its results are doubtful. Check its coverage and orientation."
+                f"{fit.agreement:.2f}). Check its coverage and orientation."
             )
     ct = None if scan.ct is None else _onto(Volume(scan.ct, scan.suv.affine), grid, AIR_HU, place)
-    return View(grid, _onto(scan.suv, grid, 0, place).clamp(min=0), ct, warnings)
+    return View(grid, _onto(scan.suv, grid, 0, place).clamp(min=0), ct, warnings, placed)
 
 
 def to_scan(maps: Tensor, seen: Grid, scan: Grid) -> tuple[np.ndarray, np.ndarray]:
