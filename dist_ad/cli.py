@@ -245,6 +245,8 @@ def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wr
     if "results" in metrics and metrics["results"] != results.digest():
         print("The results have changed since 'evaluate', so its figures are left out. Run it again.", file=sys.stderr)
         metrics = {}
+    if any("edited" in record for record in results.all()):
+        results.write_tables([], {}, [])
     with replacing_ours(out / "report.html") as draft:
         write_report(draft, modality, results, metrics)
     print(f"Report: {out / 'report.html'}")

@@ -39,8 +39,8 @@ CHECKS = (
     Check(
         reading="seam",
         complaint="Gap: its anatomy jumps between two slices ({value:.1f} times the usual change). Is a part missing?",
-        high=2.1,
-        above=1.75,
+        high=1.9,
+        above=1.65,
         by_ratio=True,
     ),
     Check(

@@ -211,9 +211,15 @@ class Results[C: Case[Any], S: AnyScan, R: Result](ABC):
         current = {row["case"] for row in rows if (case := cases.get(row["case"])) and case.has_stamp(row["stamp"])}
         current -= {name for name in current if name in failed}
         fresh = {origin(row) for row in rows if row["case"] in current}
+        files = {case.source: case for case in cases.values() if case.frame is not None}
         for row in (row for row in rows if row["case"] not in current):
+            is_lost_frame = row["source"] in files and not files[row["source"]].has_stamp(row["stamp"])
             # Another scan's result under this name stays, and goes on refusing it.
-            if cases[row["case"]].source == row["source"] if row["case"] in cases else origin(row) in fresh:
+            if (
+                cases[row["case"]].source == row["source"]
+                if row["case"] in cases
+                else origin(row) in fresh or is_lost_frame
+            ):
                 set_aside(self.root / row["case"])
         return current
 
@@ -225,19 +231,20 @@ class Results[C: Case[Any], S: AnyScan, R: Result](ABC):
         """`skipped` are cases that a job could not store, each with its reason. Returns what scores.csv lists."""
         by_name = {case.name: case for case in cases}
         done, places = self._retire_outdated(by_name, failures), {case.source for case in cases}
-        failed = [row for row in self._failed() if row["source"] not in places and row["case"] not in by_name]
-        failed = [row for row in failed if row["case"] not in {own["case"] for own in skipped}] + list(skipped)
+        offered = {*by_name, *(row["case"] for row in skipped)}
+        failed = [
+            *(row for row in self._failed() if row["source"] not in places and row["case"] not in offered),
+            *skipped,
+        ]
         failed += [
             self.identity(c) | {"reason": failures.get(c.name, NOT_REACHED)} for c in cases if c.name not in done
         ]
         failed = [row | {"score": None, "flagged": None, "status": FAILED} for row in failed]
         write_json(self.root / FAILURES, failed) if failed else remove(self.root / FAILURES)
-        self.write_scores(records := self.all())
-        return records
-
-    def write_scores(self, records: Sequence[Record]) -> None:
+        records = self.all()
         rows = (row if row["status"] == OK else row | dict.fromkeys(self.totals) for row in records)
         self.write_table("scores.csv", ("case", "source", "score", "flagged", *self.columns, *LAST_COLUMNS), rows)
+        return records
 
     def digest(self) -> str:
         """Changes when a case is added, scored again, turned away or edited."""

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 from sklearn.metrics import average_precision_score, precision_recall_curve, roc_auc_score
 
-from dist_ad.evaluation.intervals import paired_auroc, paired_t_test, precision_interval, ratio_interval
+from dist_ad.evaluation.intervals import auroc_interval, paired_auroc, paired_t_test, precision_interval, ratio_interval
 from dist_ad.evaluation.metrics import PooledPrecision
 
 NAMES = [f"{n:02d}" for n in range(40)]
@@ -61,3 +61,18 @@ def test_average_precisions_interval_and_curve_are_scikit_learns():
     precisions, recalls, _ = precision_recall_curve(truth.ravel(), scores.ravel())
     for recall, precision in pooled.curve(10):
         assert precision == pytest.approx(precisions[np.isclose(recalls, recall, atol=1e-4)].max(), abs=0.01)
+
+
+@pytest.mark.parametrize("hits", [0, 1, 5, 9, 10])
+def test_a_proportions_interval_is_exact_and_counts_patients(hits):
+    found, patients = (np.arange(10) < hits).astype(int), list("abcdefghij")
+    expected = list(stats.binomtest(hits, 10).proportion_ci())
+    assert ratio_interval(found, [1] * 10, patients, "proportion") == pytest.approx(expected)
+    assert ratio_interval(np.tile(found, 7), [1] * 70, patients * 7, "proportion") == pytest.approx(expected)
+
+
+def test_no_figure_at_an_end_of_its_range_is_certain():
+    patients, all_of_ten = list("abcdefghij"), list(stats.binomtest(10, 10).proportion_ci())
+    assert ratio_interval([1] * 10, [1] * 10, patients) == pytest.approx(all_of_ten)
+    assert ratio_interval([0] * 10, [1] * 10, patients, "rate") == pytest.approx([0, stats.chi2.ppf(0.975, 2) / 20])
+    assert auroc_interval(range(25), [False] * 15 + [True] * 10, list(map(str, range(25)))) == pytest.approx(all_of_ten)

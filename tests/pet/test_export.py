@@ -46,7 +46,8 @@ def test_segments_lie_on_their_source_slices_of_an_oblique_series(tmp_path, kind
     labels = np.zeros(volume.voxels.shape, int)
     if kind != "empty":
         labels[1:3, 4:, 0], labels[7, 0, 3:5] = 2, 1
-    write_seg(tmp_path / "seg.dcm", lesions := Volume(labels, volume.affine), files, "digest")
+    segments = {f"Lesion {number}": "AUTOMATIC" for number in range(max(1, labels.max()))}
+    write_seg(tmp_path / "seg.dcm", lesions := Volume(labels, volume.affine), segments, files, "digest")
     seg = reads_back(tmp_path / "seg.dcm", lesions)
     assert seg.ReferencedSeriesSequence[0].SeriesInstanceUID == headers[0].SeriesInstanceUID
     assert (seg.PatientName, seg.StudyInstanceUID, seg.FrameOfReferenceUID) == ("Secret^Name", "1.2.3", "1.2.4")
@@ -62,7 +63,7 @@ def test_real_series_take_a_seg(real_dicom, tmp_path, name):
     files = only(find_cases(PET, real_dicom(name))).inputs.pet
     suv = read_series(files)[0]
     lesions = Volume((suv.voxels > 0.7 * suv.voxels.max()).astype(int), suv.affine)
-    write_seg(tmp_path / "seg.dcm", lesions, files, "digest")
+    write_seg(tmp_path / "seg.dcm", lesions, {"Lesion 1": "MANUAL"}, files, "digest")
     assert len(reads_back(tmp_path / "seg.dcm", lesions).SegmentSequence) == 1
 
 

@@ -161,7 +161,7 @@ def test_a_bad_case_is_named_and_the_others_finish(name, run, scans, tmp_path):
     bad = find_cases(registry.detector(name).modality, source)[1]
     Path(bad.source).write_bytes(b"cut")
     assert f"  {bad.name}: " in dist_ad("detect", run / "model", source, tmp_path / "out", status=1).stderr
-    assert len(read_csv(tmp_path / "out/scores.csv")) == 3
+    assert [row["status"] for row in read_csv(tmp_path / "out/scores.csv")] == ["ok", "failed", "ok", "ok"]
 
 
 def test_aggregate_and_fine_tuning_start_from_the_runs_weights(name, run, tmp_path):

@@ -54,7 +54,7 @@ def test_so_does_a_scan_that_cannot_be_scored(kind, monkeypatch):
     shutil.rmtree(only(run.glob("stages/detect-*")))
     assert f"{bad.name}: It is odd." in dist_ad("launch", *job, f"run_dir={run}", status=1).stderr
     dist_ad("launch", *job, f"run_dir={run}", "data.skip_bad_cases=true")
-    assert [read_json(run / "metrics.json")[key] for key in ("scans", "scans_without_result")] == [len(others), 1]
+    assert [read_json(run / "metrics.json")[key] for key in ("scans", "failed_scans")] == [len(others) + 1, 1]
 
 
 def test_a_raised_version_redoes_its_stage_and_what_that_changes(kind, monkeypatch):

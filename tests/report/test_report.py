@@ -43,7 +43,7 @@ def test_slices_show_the_patients_right_front_on_the_upper_left(directions):
 def test_thousands_of_cases_are_all_ranked_and_the_pictures_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "MOST_PICTURE_BYTES", 100_000)
     Image.fromarray(np.random.default_rng(0).integers(0, 255, (99, 99), np.uint8)).save(tmp_path / "a.png")
-    cases = [page.CaseCard(f"case{n}", n < 9, {"Score": "1"}, "", [], [], [tmp_path / "a.png"]) for n in range(5000)]
+    cases = [page.CaseCard(f"case{n}", "", "", {"Score": "1"}, "", [], [], [tmp_path / "a.png"]) for n in range(5000)]
     page.write_page(tmp_path / "report.html", "", {}, {}, "", cases)
     text = (tmp_path / "report.html").read_text()
     assert "<td>5000</td><td>case4999</td>" in text and len(text) < 600_000

@@ -50,7 +50,7 @@ def _seams(tissue: np.ndarray) -> np.ndarray:
     planes, change = tissue.sum((0, 1)), abs(np.diff(tissue)).sum((0, 1))
     # Resampling can spread a step over two planes.
     pairs, is_inner = change[1:] + change[:-1], np.minimum(planes[2:], planes[:-2]) > EMPTY_FRACTION * planes.max()
-    usual = ndimage.median_filter(pairs, 11, mode="mirror") + 0.01 * planes.max()
+    usual = ndimage.median_filter(pairs, 5, mode="mirror") + 0.01 * planes.max()
     return ndimage.maximum_filter1d(np.where(is_inner, pairs / usual, 0), 3)[3:-3]
 
 
