@@ -63,7 +63,9 @@ CHECKS = (
     ),
     Check(reading="sidedness", complaint="Orientation: its left and right seem to be swapped.", low=-0.2, below=1.15),
     Check(reading="facing", complaint="Orientation: its front and back seem to be swapped.", low=-0.05, below=1),
-    Check(reading="uprightness", complaint="Orientation: it seems to be upside down.", low=0.95),
+    Check(
+        reading="uprightness", complaint="Orientation: it seems to be upside down.", low=0.95, below=2.7, by_ratio=True
+    ),
     Check(
         reading="registered",
         complaint="Anatomy: it is too short, or too unlike the training scans, to be registered to them.",
@@ -78,7 +80,6 @@ CHECKS = (
     Check(
         reading="healing",
         complaint="Healing: the model changes its typical uptake by {value:.0%}, where the limit is {limit:.0%}.",
-        above=3,
-        by_ratio=True,
+        above=0.15,
     ),
 )

@@ -11,6 +11,7 @@ from dist_ad.files import read_json, write_json
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.phantoms import phantom, write_scan
 from dist_ad.pet.scan import Scan
+from dist_ad.pet.space.readings import of_images
 from tests import dicom
 from tests.support import TINY, dist_ad, read_csv
 
@@ -49,6 +50,13 @@ def test_the_ct_of_a_patient_of_another_build_does_not_fit(model):
     narrow = np.full_like(SCAN.ct, -1000)
     narrow[5:-5] = SCAN.ct[np.linspace(0, len(narrow) - 1, len(narrow) - 10).round().astype(int)]
     assert "Fit of PET to CT:" in model.score(Scan(SCAN.suv, narrow)).reason
+
+
+def test_noise_in_a_wide_field_of_air_is_not_taken_for_the_body():
+    wide = np.pad(SCAN.image, ((30, 30), (30, 30), (0, 0)))
+    wide += np.random.default_rng(0).exponential(0.01, wide.shape).astype(np.float32)
+    usual, found = (of_images(Scan(Volume(own, SCAN.suv.affine)), False)["uptake"] for own in (SCAN.image, wide))
+    assert found == pytest.approx(usual, rel=0.1)
 
 
 def test_a_model_of_phantoms_does_not_judge_a_real_patient(model, real_dicom):

@@ -16,6 +16,8 @@ VOXEL_MM = np.array([15, 15, 6])
 #: The body is whatever takes up this fraction of its typical SUV.
 BODY_FRACTION = 0.25
 MUSCLE_QUANTILE = 0.7
+#: So much of the highest uptake is more than any tumour, and less than a body.
+SURELY_BODY_ML = 12_000
 #: PET and CT are compared by what is finer than the first, at offsets of up to the second.
 DETAIL_MM, SEARCH_MM = 25, 150
 #: A plane is empty if it holds less than this fraction of the body in the fullest planes on both sides.
@@ -27,11 +29,10 @@ REFERENCE_SUV = 1.5
 HEALING_BLOCK = 3
 
 
-def _levels(uptake: np.ndarray) -> tuple[float, float]:
+def _levels(uptake: np.ndarray, voxel_ml: float) -> tuple[float, float]:
     """The body's median, whatever the units, and the level of its muscle, which depends less on how much is fat."""
-    values = np.sort(uptake, axis=None)
-    typical = values[int(0.9 * len(values))]
-    typical = typical if typical > 0 else values[-1]
+    values = np.sort(uptake[uptake > 0] if uptake.max() > 0 else [1e-6])
+    typical = values[-1 - min(round(SURELY_BODY_ML / voxel_ml), len(values) // 4)]
     # Each round finds the body from the last round's median.
     for _ in range(8):
         body = values[np.searchsorted(values, BODY_FRACTION * typical) :]
@@ -39,8 +40,7 @@ def _levels(uptake: np.ndarray) -> tuple[float, float]:
     return float(typical), float(body[int(MUSCLE_QUANTILE * len(body))])
 
 
-def _gap_mm(body: np.ndarray, step_mm: float) -> float:
-    planes = body.sum((0, 1))
+def _gap_mm(planes: np.ndarray, step_mm: float) -> float:
     around = np.minimum(np.maximum.accumulate(planes), np.maximum.accumulate(planes[::-1])[::-1])
     return float(np.count_nonzero((planes < EMPTY_FRACTION * around) & (around > 0.2 * planes.max())) * step_mm)
 
@@ -73,17 +73,14 @@ def _fit_of(pet: np.ndarray, ct: np.ndarray, spacing_mm: np.ndarray) -> dict[str
 def of_images(scan: Scan, use_ct: bool) -> dict[str, float]:
     grid = coarser(scan.suv.as_ras().grid, VOXEL_MM)
     uptake, step_mm = resample(scan.suv, grid), float(grid.spacing_mm[2])
-    typical, muscle = _levels(uptake)
-    body, seams = (pet := (uptake / typical).clip(0, 1)) > BODY_FRACTION, _seams(pet)
-    readings = {"uptake": muscle, "gap_mm": _gap_mm(body, step_mm)}
-    readings["length_mm"] = float(
-        np.count_nonzero(body.sum((0, 1)) > EMPTY_FRACTION * body.sum((0, 1)).max()) * step_mm
-    )
-    if "uptake_minutes" in scan.notes:
-        readings["uptake_minutes"] = scan.notes["uptake_minutes"]
+    typical, muscle = _levels(uptake, grid.voxel_ml)
+    pet = (uptake / typical).clip(0, 1)
+    in_pet, seams = (pet > BODY_FRACTION).sum((0, 1)), _seams(pet)
+    readings = {"uptake": muscle, "gap_mm": _gap_mm(in_pet, step_mm)}
+    readings["length_mm"] = float(np.count_nonzero(in_pet > EMPTY_FRACTION * in_pet.max()) * step_mm)
     if use_ct and scan.ct is not None:
         ct = (resample(Volume(scan.ct, scan.suv.affine), grid) / 1000 + 1).clip(0, 1.3)
-        in_pet, in_ct = body.sum((0, 1)), (ct > 0.5).sum((0, 1))
+        in_ct = (ct > 0.5).sum((0, 1))
         larger = np.maximum(in_pet, in_ct)
         is_lone = (np.minimum(in_pet, in_ct) < 0.25 * larger) & (larger > 0.2 * larger.max())
         readings["unmatched_mm"] = float(is_lone.sum() * step_mm)
@@ -128,8 +125,8 @@ def of_anatomy(sketch: Sketch, fit: Fit, template: Tensor) -> dict[str, float]:
 
 
 def healing(suv: Tensor, healed: Tensor) -> dict[str, float]:
-    """The median relative change over blocks of the body, in which noise averages out. Lesions are too few to count."""
+    """The median change of the body's blocks, apart from a common factor. Neither noise nor lesions move it."""
     block = [min(HEALING_BLOCK, side) for side in suv.shape]
     before, after = F.avg_pool3d(torch.stack([suv, healed]).float(), block)
-    changes = (after / before - 1)[before > BODY_SUV].abs()
-    return {"healing": float(changes.median())} if len(changes) else {}
+    ratios = (after / before)[before > BODY_SUV]
+    return {"healing": float((ratios / ratios.median().clamp(min=0.01) - 1).abs().median())} if len(ratios) else {}
