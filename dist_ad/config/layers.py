@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -14,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from dist_ad.config.execution import Execution, Runtime
+from dist_ad.config.yaml_limits import check_aliases, within_budget
 from dist_ad.errors import UserError
 
 Flat = dict[str, Any]
@@ -73,10 +75,12 @@ def check_keys(schema: type[BaseModel], layer: Flat, origin: str) -> Flat:
 def read_yaml(path: Path) -> Flat:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file.")
-    if octal := re.search(rb"(?m)^[^#\n]*?(\w+): +0\d+\s*(#|$)", path.read_bytes()):
+    if octal := re.search(rb"(?m)^[^#\n]*?\b(\w++): ++0\d++[ \t\r]*+(#|$)", path.read_bytes()):
         raise UserError(f"{path}: YAML would change the value of '{octal[1].decode()}', which starts with 0. Quote it.")
     try:
-        tree = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
+        check_aliases(path.read_bytes(), path)
+        with within_budget(path) if re.search(rb"\$\{|\\", path.read_bytes()) else nullcontext():
+            tree = OmegaConf.to_container(OmegaConf.load(path), resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{path} has a value that cannot be worked out: {error}") from error
     except (yaml.YAMLError, ValueError, RecursionError, OSError) as error:
@@ -96,7 +100,8 @@ def _value(text: Any, kind: Any) -> Any:
 def parse_list(text: str) -> list[Any]:
     """From "a,b" or "[a,b]". The items stay text."""
     try:
-        items = yaml.load(text if text.startswith("[") else f"[{text.strip('()')}]", yaml.BaseLoader)
+        check_aliases(listed := text if text.startswith("[") else f"[{text.strip('()')}]", "A list")
+        items = yaml.load(listed, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"'{text}' is not a list such as [a,b].") from error
     return items if isinstance(items, list) else [items]

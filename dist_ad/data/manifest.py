@@ -6,6 +6,7 @@ import math
 import os
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -22,6 +23,7 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 MAX_BYTES = 256 << 20
 MAX_ROWS = 1_000_000
 MAX_COLUMNS = 200
+MAX_ROW_CHARACTERS = 1 << 17
 MAX_ROWS_ABOVE_HEADER = 50
 
 #: Each column with its other names. Case, spaces and punctuation do not count.
@@ -151,22 +153,46 @@ def is_manifest(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and path.is_file()
 
 
+def _check_length(path: Path, characters: int) -> None:
+    if characters > MAX_ROW_CHARACTERS:
+        raise UserError(f"{path} has a row of over {MAX_ROW_CHARACTERS:,} characters, too long for a manifest.")
+
+
+def _texts(path: Path, cells: Sequence[object]) -> list[str]:
+    if cells.count(None) == len(cells):
+        return []
+    texts = ["" if cell is None else str(cell) for cell in cells]
+    _check_length(path, sum(map(len, texts)))
+    return texts[: max((place + 1 for place, text in enumerate(texts) if text), default=0)]
+
+
+def _lines(path: Path, content: bytes) -> Iterator[str]:
+    stream = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=None)
+    while line := stream.readline(MAX_ROW_CHARACTERS + 1):
+        _check_length(path, len(line))
+        yield line
+
+
 def _readings(path: Path) -> Iterator[Iterator[list[str]]]:
     """Each way to read the file as a table: by sheet, or by separator."""
     if path.suffix.lower() == ".xlsx":
         from openpyxl import load_workbook
 
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+                raise UserError(f"{path} unpacks to over {MAX_BYTES >> 20} MiB, too large for a manifest.")
         warnings.filterwarnings("ignore", module="openpyxl")
         for sheet in load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True).worksheets:
             sheet.reset_dimensions()
             rows = sheet.iter_rows(max_col=MAX_COLUMNS, values_only=True)
-            yield (["" if cell is None else str(cell) for cell in row] for row in rows)
+            yield (_texts(path, row) for row in rows)
     else:
         from charset_normalizer import from_bytes
 
         text = str(from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best())
+        content = text.encode()
         for separator in ",;\t|":
-            yield csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
+            yield csv.reader(_lines(path, content), delimiter=separator, skipinitialspace=True)
 
 
 def _table(path: Path, wanted: Columns) -> tuple[int, list[str], list[list[str]]]:
@@ -201,13 +227,13 @@ def read_manifest(path: Path, wanted: Columns, *, report: bool = False) -> list[
     rows = []
     for line, texts in enumerate(body, header_line + 1):
         cells = {column: text.strip() for column, text in zip(columns, texts, strict=False) if column}
-        if "mask" not in cells and _MASK_FILE.search(cells.get("label", "")):
+        if "mask" not in columns and _MASK_FILE.search(cells.get("label", "")):
             # As in MONAI's lists.
             cells["mask"] = cells.pop("label")
         row = Row(path, line, {column: text for column, text in cells.items() if text.lower() not in _BLANKS}, wanted)
         if not row.cells or texts == header or texts[0].lstrip().startswith("# "):
             continue
-        if any(text.strip() for text in texts[len(header) :]):
+        if path.suffix.lower() != ".xlsx" and any(text.strip() for text in texts[len(header) :]):
             raise row.error("it has more cells than the header. Put quotes round a cell that holds the separator.")
         if "image" not in row.cells:
             raise row.error("it names no image.")

@@ -9,12 +9,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from copy import copy
 from functools import partial
 
 from threadpoolctl import threadpool_limits
 
 from dist_ad.distributed import stop
-from dist_ad.errors import UserError, log
+from dist_ad.errors import OutOfMemory, UserError, log, within_memory
 from dist_ad.progress import Progress
 
 #: Each worker holds a whole scan in memory.
@@ -75,19 +76,43 @@ def _serve_parent() -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
+def _letting_go(function: Callable[[], Sequence[str] | None]) -> Sequence[str] | None:
+    """An error's traceback would keep the case's arrays for as long as its result is kept."""
+    try:
+        with within_memory():
+            return function()
+    except UserError as error:
+        failure = copy(error)
+    raise failure
+
+
 def _alone(function: Callable[[], Sequence[str] | None]) -> Sequence[str] | None:
     with threadpool_limits(1, "blas"):
-        return function()
+        return _letting_go(function)
 
 
 def for_each(
-    title: str, work: Mapping[str, Callable[[], Sequence[str] | None]], workers: int | None = None, apart: bool = False
+    title: str,
+    work: Mapping[str, Callable[[], Sequence[str] | None]],
+    workers: int | None = None,
+    apart: bool = False,
+    may_repeat: bool = False,
 ) -> dict[str, str]:
     """Do each case's work, which may return warnings. Returns the cause of each failure; the other cases finish.
 
     Threads suit work that is mostly decompression and NumPy. `apart` allows processes, for work that is mostly Python.
+    Work that `may_repeat` can be called twice.
     """
-    failures, workers = {}, workers or min(cores(), MOST_WORKERS)
+    failures, starved, workers = dict[str, str](), list[str](), workers or min(cores(), MOST_WORKERS)
+
+    def note(case: str, outcome: Callable[[], Sequence[str] | None]) -> None:
+        try:
+            for warning in outcome() or ():
+                log.warning(f"{case}: {warning}")
+        except UserError as error:
+            failures[case] = str(error)
+            starved.extend([case] if isinstance(error, OutOfMemory) else [])
+
     in_processes = apart and workers > 1 and len(work) >= CASES_WORTH_A_PROCESS * workers
     spawn = multiprocessing.get_context("spawn")
     pool: Executor = ProcessPoolExecutor(workers, spawn, _serve_parent) if in_processes else helpers(workers)
@@ -95,14 +120,14 @@ def for_each(
         # The workers fill the cores, so a matrix product must not start more threads.
         most_threads = 1 if min(workers, len(work)) > 1 else None
         with threadpool_limits(most_threads, "blas"), Progress(title, len(work)) as progress:
-            results = {case: pool.submit(partial(_alone, job) if in_processes else job) for case, job in work.items()}
+            results = {case: pool.submit(_alone if in_processes else _letting_go, job) for case, job in work.items()}
             for case, result in stop.between(results.items()):
-                try:
-                    for warning in result.result() or ():
-                        log.warning(f"{case}: {warning}")
-                except UserError as error:
-                    failures[case] = str(error)
+                note(case, result.result)
                 progress.advance()
+            # The memory may have gone to other cases, so each gets a second try by itself.
+            for case in stop.between(starved.copy() if min(workers, len(work)) > 1 and may_repeat else []):
+                del failures[case]
+                note(case, partial(_letting_go, work[case]))
     except BrokenExecutor as error:
         advice = "Finished cases are kept. If it ran out of memory, try fewer --workers."
         raise UserError(f"A worker died at about case {progress.done + 1} of {len(work)}. {advice}") from error

@@ -115,7 +115,7 @@ def _read_segments(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[st
     def kind(segment: Dataset) -> str:
         return " ".join(str(code.get("CodeMeaning")) for code in segment.get("SegmentedPropertyTypeCodeSequence", []))
 
-    check_size((dataset.Columns, dataset.Rows, int(dataset.get("NumberOfFrames") or 1)), path)
+    check_size((dataset.Columns, dataset.Rows, int(dataset.get("NumberOfFrames") or 1)), path, bytes_each=2)
     segments = [segment for segment in dataset.SegmentSequence if segment.SegmentNumber]
     structures = {int(one.SegmentNumber): (str(one.SegmentLabel), kind(one)) for one in segments}
     chosen = _choose(path, structures, wanted)

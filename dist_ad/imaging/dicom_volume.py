@@ -18,7 +18,7 @@ SPACING_TOLERANCE = 0.1
 def _frames(path: Path, files: int) -> Iterator[tuple[Dataset, np.ndarray]]:
     dataset = read_dataset(path)
     count = int(dataset.get("NumberOfFrames") or 1)
-    check_size((dataset.Columns, dataset.Rows, max(files, count)), path)
+    check_size((dataset.Columns, dataset.Rows, files * count), path, bytes_each=8)
     stored = dataset.pixel_array.reshape(count, dataset.Rows, dataset.Columns)
     del dataset.PixelData
     dataset.pixel_array_options()  # Lets go of the decoded copy.

@@ -30,6 +30,9 @@ def _voxels(path: Path, proxy: Any, as_stored: bool) -> np.ndarray:
     size, is_packed = math.prod(proxy.shape) * proxy.dtype.itemsize, path.name.lower().endswith(".gz")
     if size > path.stat().st_size * (MOST_GZIP_RATIO if is_packed else 1):
         raise EOFError(f"its header claims {size:,} bytes of voxels")
+    stays = as_stored and proxy.dtype in (np.int16, np.uint8) and (proxy.slope, proxy.inter) == (1, 0)
+    # Beside the voxels there will be a working copy and a mask or two.
+    check_size(proxy.shape, path, max(proxy.dtype.itemsize, 2 if stays else 4) + (2 if stays else 6))
     voxels = np.empty(proxy.shape, proxy.dtype, order="F")
     with (igzip.open if is_packed else open)(path, "rb") as file:
         file.seek(proxy.offset)
@@ -40,7 +43,7 @@ def _voxels(path: Path, proxy: Any, as_stored: bool) -> np.ndarray:
         file.read(1 << 16)
     if (proxy.slope, proxy.inter) != (1, 0):
         return (voxels * proxy.slope + proxy.inter).astype(np.float32)
-    return voxels if as_stored and voxels.dtype in (np.int16, np.uint8) else voxels.astype(np.float32, copy=False)
+    return voxels if stays else voxels.astype(np.float32, copy=False)
 
 
 def read_nifti(path: Path, as_stored: bool = False) -> Volume:

@@ -2,19 +2,49 @@
 
 import itertools
 import math
+import resource
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import numpy as np
+import psutil
 
 from dist_ad.errors import UserError
 
 MAX_VOXELS = 2**30
 
 
-def check_size(shape: Sequence[int], origin: object) -> None:
-    if not 0 < math.prod(map(int, shape)) <= MAX_VOXELS:
-        raise UserError(f"{origin} claims {' x '.join(map(str, shape))} voxels; the limit is {MAX_VOXELS:,} in all.")
+@cache
+def _machines_memory() -> int:
+    """Or less, where a control group says so, as under SLURM and in containers."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError, StopIteration):
+        groups = Path("/proc/self/cgroup").read_text().splitlines()
+        group = Path(next(line for line in groups if line.startswith("0::")).removeprefix("0::/"))
+        files = (Path("/sys/fs/cgroup", own, "memory.max") for own in (group, *group.parents))
+        limits += [int(text) for file in files if file.is_file() and (text := file.read_text().strip()).isdecimal()]
+    return min(limits)
+
+
+def memory_limit() -> int:
+    """In bytes."""
+    caps = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min([_machines_memory(), *(cap for cap in caps if cap != resource.RLIM_INFINITY)])
+
+
+def check_size(shape: Sequence[int], origin: object, bytes_each: int = 0) -> None:
+    """`bytes_each` is the least memory that a voxel takes while it is read and used."""
+    claim, count = f"{origin} claims {' x '.join(map(str, shape))} voxels", math.prod(map(int, shape))
+    if not 0 < count <= MAX_VOXELS:
+        raise UserError(f"{claim}; the limit is {MAX_VOXELS:,} in all.")
+    if bytes_each and count * bytes_each > (limit := memory_limit()):
+        raise UserError(
+            f"{claim}, which need {count * bytes_each / 1e9:.1f} GB of memory or more, and this process may use "
+            f"{limit / 1e9:.1f}. Give it more, or crop or resample the image."
+        )
 
 
 def transform(affine: np.ndarray, points: np.ndarray) -> np.ndarray:

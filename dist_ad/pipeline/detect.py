@@ -13,7 +13,7 @@ from dist_ad.data.case import AnyScan, Case
 from dist_ad.distributed import stop, world
 from dist_ad.distributed.threads import MOST_WORKERS, helpers
 from dist_ad.distributed.world import ALONE, World
-from dist_ad.errors import Interrupted, UserError, log
+from dist_ad.errors import Interrupted, OutOfMemory, UserError, log, within_memory
 from dist_ad.networks.runtime import Device
 from dist_ad.pipeline.modality import Prediction
 from dist_ad.pipeline.model import Model
@@ -30,7 +30,8 @@ def _unfinished[C: Case[Any]](
     # Rank 0's view counts, since a network file system may show others an older one.
     for case in cases if ranks.is_main else ():
         try:
-            missing += [] if is_done(case) else [case.name]
+            with within_memory():
+                missing += [] if is_done(case) else [case.name]
         except UserError as error:
             failures[case.name] = str(error)
     names = set(ranks.gather(missing)[0])
@@ -59,15 +60,36 @@ def predict_each[S: AnyScan, P: Prediction, C: Case[Any]](
         if team.is_main:
             use(case, prepared[0], prediction)
 
+    def fail(case: C, error: UserError) -> None:
+        # The team's other ranks have gone on with the scan, and cannot be told.
+        if isinstance(error, OutOfMemory) and team.size > 1:
+            raise error
+        failures[case.name] = str(error)
+        progress.advance()
+
+    def infer(batch: list[tuple[C, Any]]) -> list[tuple[C, Any, Any]]:
+        try:
+            with within_memory():
+                outputs = predictor.infer([view for _, (*_, view) in batch]) if batch else []
+            return [(case, prepared, output) for (case, prepared), output in zip(batch, outputs, strict=True)]
+        except UserError as error:
+            if len(batch) == 1:
+                fail(batch[0][0], error)
+                return []
+        # One scan must not fail the rest of its batch.
+        return [done for one in batch for done in infer([one])]
+
     def wait_for(jobs: list[tuple[C, Future[Any]]], are_last: bool) -> Iterator[tuple[C, Any]]:
         while jobs:
             case, job = jobs.pop(0)
             try:
-                yield case, job.result()
+                with within_memory():
+                    yield case, job.result()
             except UserError as error:
-                failures[case.name] = str(error)
-            if are_last or case.name in failures:
-                progress.advance()
+                fail(case, error)
+            else:
+                if are_last:
+                    progress.advance()
 
     with helpers(2 if size == 1 else min(torch.get_num_threads(), MOST_WORKERS)) as pool:
         reading = [(case, pool.submit(read, case)) for case in cases[:size]]
@@ -79,16 +101,9 @@ def predict_each[S: AnyScan, P: Prediction, C: Case[Any]](
             following = ((case, pool.submit(read, case)) for case in cases[first : first + size])
             reading += following if overlaps else []
             list(wait_for([] if overlaps else finishing, are_last=True))
-            try:
-                outputs = predictor.infer([view for _, (*_, view) in ready]) if ready else []
-            except UserError as error:
-                for case, _ in ready:
-                    failures[case.name] = str(error)
-                    progress.advance()
-                ready, outputs = [], []
+            inferred = infer(ready)
             list(wait_for(finishing, are_last=True))
-            for (case, prepared), output in zip(ready, outputs, strict=True):
-                finishing.append((case, pool.submit(finish, case, prepared, output)))
+            finishing += [(done[0], pool.submit(finish, *done)) for done in inferred]
             reading += following
         list(wait_for(finishing, are_last=True))
     return failures
