@@ -13,6 +13,7 @@ from pydicom.misc import is_dicom
 from pydicom.uid import JPEG2000TransferSyntaxes, JPEGLSTransferSyntaxes
 
 from dist_ad.errors import UserError, log, reading
+from dist_ad.imaging import identity
 from dist_ad.progress import Progress
 
 # Both quote odd values in their warnings, and those may be names or birth dates.
@@ -21,7 +22,7 @@ warnings.filterwarnings("ignore", module="pydicom|highdicom")
 MANY_FILES = 5000
 IMAGES, MASKS = ("PT", "CT"), ("RTSTRUCT", "SEG")
 _SERIES_TAGS = ["SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "SOPClassUID", "FrameOfReferenceUID"]
-_SERIES_TAGS += ["PatientID", "SeriesNumber", "SeriesDate", "StudyDate", "Modality", "ManufacturerModelName"]
+_SERIES_TAGS += [*identity.TAGS, "SeriesNumber", "SeriesDate", "StudyDate", "Modality", "ManufacturerModelName"]
 _SERIES_TAGS += ["ImageType", "SeriesType", "CorrectedImage", "AttenuationCorrected", "Units"]
 _SERIES_TAGS += ["ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"]
 #: The ManufacturerModelName of the files that we write.
@@ -117,10 +118,10 @@ def find_series(files: Sequence[Path]) -> list[Series]:
         except UserError as error:
             log.warning(f"{error}; it is left out.")
             continue
-        if (identity := hash((series, image))) in seen:
+        if (mark := hash((series, image))) in seen:
             copies.append(path)
             continue
-        seen.add(identity)
+        seen.add(mark)
         key = series, image if header.Modality in MASKS else ""
         found.setdefault(key, Series(header)).files.append(path)
     if copies:

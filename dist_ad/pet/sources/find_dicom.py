@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from dist_ad.imaging.dicom import MASKS, OUR_NAME, Series
 from dist_ad.imaging.dicom_masks import frames_of, referenced_series
+from dist_ad.imaging.identity import contradiction, names_a_patient, share_a_session
 from dist_ad.pet.sources.inputs import Inputs
 
 
@@ -82,13 +83,29 @@ def choose_ct(cts: Sequence[Series], pet: Series) -> list[Series]:
     return [ct for ct in cts if frame and ct.header.get("FrameOfReferenceUID") == frame] or list(cts)
 
 
+def stranger(pet: Series, ct: Series, is_listed: bool) -> str | None:
+    """Why the CT cannot be taken for this patient's. Where a manifest pairs them, it takes more than doubt."""
+    if cause := contradiction(pet.header, ct.header):
+        return f"The CT in {ct.folder} is not of the patient of the PET in {pet.folder}: {cause}."
+    if is_listed or share_a_session(pet.header, ct.header) or names_a_patient(pet.header):
+        return None
+    return (
+        f"The CT in {ct.folder} may be another patient's: it shares no study or frame of reference with the PET, "
+        "and their ids are anonymous. If it is this patient's, name it in a manifest's 'ct'."
+    )
+
+
 def pair(visit: Sequence[Series]) -> tuple[Series, Inputs, str | None]:
     """The PET, all the files to read, and any problem."""
     every_pet = [one for one in visit if one.modality == "PT"]
     pets = list(filter(is_corrected, every_pet))
     pet = (pets or every_pet)[0]
     cts = choose_ct([one for one in visit if one.modality == "CT"], pet)
+    doubts = [stranger(pet, ct, is_listed=False) for ct in cts]
+    cts = [ct for ct, doubt in zip(cts, doubts, strict=True) if not doubt]
     problem = ambiguity(pets, "PET", "series") or ambiguity(cts, "CT", "ct_series")
+    if doubts and not cts:
+        problem = problem or doubts[0]
     if not pets:
         problem = f"The PET in {pet.folder} is not attenuation-corrected."
     ct = cts[0] if cts else None

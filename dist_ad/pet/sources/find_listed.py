@@ -11,8 +11,9 @@ from typing import Any
 from dist_ad.data.manifest import Row
 from dist_ad.files import files_under
 from dist_ad.imaging.dicom import MASKS, Series, find_series
+from dist_ad.imaging.identity import contradiction
 from dist_ad.imaging.nifti import is_nifti
-from dist_ad.pet.sources.find_dicom import ambiguity, choose_ct, is_corrected, same_frame, visits, with_mask
+from dist_ad.pet.sources.find_dicom import ambiguity, choose_ct, is_corrected, same_frame, stranger, visits, with_mask
 from dist_ad.pet.sources.find_nifti import nifti_scans
 from dist_ad.pet.sources.inputs import Inputs
 from dist_ad.pet.sources.tracers import tracer_name
@@ -92,12 +93,16 @@ def listed_inputs(row: Row, image: Path) -> tuple[Inputs, Series | None]:
             # A series' number is unique only within its study.
             cts = [one for one in visit if one in cts] or cts
             ct = _one(row, choose_ct(cts, pet) if pet else cts, "CT", "ct_series", path or image)
+            if doubt := pet and stranger(pet, ct, is_listed=bool(path) or "ct_series" in row.cells):
+                raise row.error(doubt)
             inputs = replace(inputs, ct=ct.files)
 
     path = row.path("mask")
     masks = [one for one in (listing_of(path).series if path else same_frame(visit, pet, ct)) if one.modality in MASKS]
     if path and not masks and not is_nifti(path):
         raise row.error(f"{path} holds no RTSTRUCT or DICOM SEG.")
+    if pet and masks and not same_frame(masks, pet, ct) and (cause := contradiction(pet.header, masks[0].header)):
+        raise row.error(f"the mask {masks[0]} is not of the patient of the PET: {cause}.")
     inputs = replace(with_mask(replace(inputs, mask=path or inputs.mask), masks, pet, ct), mask_is_listed=bool(path))
     structures = [name.strip() for name in re.split(r"[,;|+]", row.cells.get("structures", "")) if name.strip()]
     return replace(inputs, structures=structures), pet
