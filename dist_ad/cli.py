@@ -163,10 +163,11 @@ def shard(
     from dist_ad.pipeline.shard import find_cases, shard
 
     own, kind = Part.parse(part), registry.modality(modality)
-    failures = shard(kind, source, cases := find_cases(kind, source), store, workers, own)
+    failures = shard(kind, source, find_cases(kind, source), store, workers, own)
     print(f"Quality page: {store / 'quality.html'}")
     raise_for_failed_cases(failures)
-    print(f"{len(cases)} case(s) are in {store}" if own.count == 1 else f"Part {own.index + 1} of {own.count} is done.")
+    count = len(kind.store(store).names())
+    print(f"{count} case(s) are in {store}" if own.count == 1 else f"Part {own.index + 1} of {own.count} is done.")
 
 
 @app.command()
@@ -238,8 +239,9 @@ def evaluate(out: Detections, source: Source) -> None:
 def report(out: Annotated[Path, typer.Argument(help="The folder that 'detect' wrote, or a run folder.")]) -> None:
     """Write OUT/report.html, with the figures of 'evaluate' if it has been run."""
     from dist_ad.pipeline.report import write_report
+    from dist_ad.pipeline.upgrade import PLAN, read_plan
 
-    folder = out / "detections" if (out / "plan.json").is_file() else out
+    folder = out / "detections" if (out / PLAN).is_file() and read_plan(out) else out
     results = (modality := _modality_of(folder)).results(folder)
     metrics = read_json(out / "metrics.json") if (out / "metrics.json").is_file() else {}
     if "results" in metrics and metrics["results"] != results.digest():
@@ -284,7 +286,8 @@ def bench(
     for row in run.growth(overrides or []) if growth else run.bench(only or [], overrides or [], fast_transformers):
         rows.append(row)
         if json:
-            write_json(json, rows)
+            with replacing_ours(json) as draft:
+                write_json(draft, rows)
     run.print_table(rows)
 
 

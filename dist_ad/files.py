@@ -155,11 +155,6 @@ def digest_path(path: Path) -> str:
     return digest(contents)
 
 
-def stamp(files: Iterable[Path]) -> str:
-    """Notice changed files without reading them."""
-    return digest([(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in sorted(files)])
-
-
 def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder under `root` with its files, in a fixed order. Links are followed and hidden names are skipped."""
 

@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ["DIST_AD_SECRET"] = "of the tests"
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from dist_ad.evaluation.metrics import as_counted
 from dist_ad.files import RESULTS_MARKER, read_json
 from dist_ad.pipeline import registry, upgrade
 from dist_ad.pipeline.modality import AnyModality
+from dist_ad.pipeline.upgrade import PLAN, read_plan
 
 #: Each validation figure's key in a model's `calibration`.
 CALIBRATED = {"dice": "validation_dice", "auroc": "auroc", "pooled_dice": "dice"}
@@ -48,7 +49,7 @@ def _read(label: str, folder: Path) -> Run:
 
 
 def _variants(folder: Path) -> Iterator[tuple[str, Path]]:
-    labels = list((_optional(folder / "plan.json") or {}).get("variants", [""]))
+    labels = list(read_plan(folder).get("variants", [""])) if (folder / PLAN).is_file() else [""]
     if labels == [""] and not (folder / "metrics.json").is_file():
         raise UserError(f"{folder} has no metrics.json. Give finished runs, or folders that 'evaluate' has seen.")
     for label in labels:

@@ -1,7 +1,7 @@
 """What every store of scans offers, whatever its format. See docs/formats.md."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class Tile:
 
 class Store[C: Case[Any]](ABC):
     root: Path
+    case_type: type[C]
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
@@ -40,19 +41,35 @@ class Store[C: Case[Any]](ABC):
     def names(self) -> list[str]: ...
 
     @abstractmethod
+    def record(self, name: str) -> dict[str, Any]:
+        """All that it says of a case, with the "digests" of its arrays."""
+
+    @abstractmethod
     def case(self, name: str) -> C: ...
 
     @abstractmethod
     def content_digest(self, name: str) -> str:
         """Changes with all that training or calibration could see of the case."""
 
+    def has_content(self, name: str, recorded: str) -> bool:
+        return name in self and self.content_digest(name) == recorded
+
     @abstractmethod
     def check(self, name: str) -> None:
         """Raises if the case does not match its checksums."""
 
     @abstractmethod
-    def add(self, cases: Sequence[C], part: Part, workers: int | None) -> tuple[Collection[str], dict[str, str]]:
-        """Write those of this part that are new or changed. Returns the part's names, and each failure's cause."""
+    def add(
+        self, cases: Sequence[C], part: Part, workers: int | None, taken: Container[str] = ()
+    ) -> tuple[Collection[str], dict[str, str]]:
+        """Write those of this part that are new or changed. Returns the part's names, and each failure's cause.
+
+        A scan under one of the `taken` names is not replaced by another image from another file.
+        """
+
+    @abstractmethod
+    def purge(self, names: Collection[str]) -> None:
+        """Delete these cases, the earlier forms of all others, and any patient's key that is not a pseudonym."""
 
     @abstractmethod
     def tiles(self, refused: dict[str, str]) -> tuple[str, list[Tile]]:

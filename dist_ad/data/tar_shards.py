@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import tarfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -26,6 +27,8 @@ def index_path(tar: Path) -> Path:
 def _encode(name: str, value: Any) -> tuple[str, Any]:
     if name == RECORD:
         return name, json.dumps(value).encode()
+    if isinstance(value, bytes):
+        return name, value
     if name.endswith(".png"):
         Image.fromarray(value).save(content := io.BytesIO(), "png", compress_level=1)
         return name, content.getvalue()
@@ -41,7 +44,7 @@ def _decode(name: str, content: io.BytesIO) -> np.ndarray:
 
 
 def write_shard(tar: Path, samples: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
-    """A sample's members are arrays, which are saved as PNG where the name says so, and perhaps a RECORD."""
+    """A sample's members are bytes, arrays, which are saved as PNG where the name says so, and perhaps a RECORD."""
     from webdataset import TarWriter
 
     records = {}
@@ -88,14 +91,13 @@ class TarShards:
     def tar_of(self, index: int) -> Path:
         return self._samples[index][0]
 
-    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+    def encoded(self, index: int) -> dict[str, bytes]:
         tar, spans = self._samples[index]
-        arrays = {}
+        with tar.open("rb") as file:
+            return {name: os.pread(file.fileno(), size, offset) for name, (offset, size) in spans.items()}
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         try:
-            with tar.open("rb") as file:
-                for name, (offset, size) in spans.items():
-                    file.seek(offset)
-                    arrays[name] = _decode(name, io.BytesIO(file.read(size)))
+            return {name: _decode(name, io.BytesIO(content)) for name, content in self.encoded(index).items()}
         except (ValueError, EOFError, OSError, SyntaxError) as error:
-            raise UserError(f"{tar} is damaged ({error}).") from error
-        return arrays
+            raise UserError(f"{self.tar_of(index)} is damaged ({error}).") from error

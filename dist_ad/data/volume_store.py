@@ -65,8 +65,8 @@ class VolumeStore:
     def __contains__(self, name: str) -> bool:
         return (self.root / name).is_dir()
 
-    def record(self, case: str) -> dict[str, Any]:
-        return _attributes(self.root / case)
+    def record(self, name: str) -> dict[str, Any]:
+        return _attributes(self.root / name)
 
     def write(self, case: str, arrays: Mapping[str, np.ndarray], record: Mapping[str, Any]) -> None:
         import zarr

@@ -24,7 +24,9 @@ class Difference(NamedTuple):
 
 def _bootstrap(statistic: Callable[[np.ndarray], float], patients: Sequence[str]) -> np.ndarray:
     """`statistic` is given each scan's weight. Resamples for which it has no value are left out."""
-    (names, owners), rng = np.unique(patients, return_inverse=True), np.random.default_rng(0)
+    # In the order that they come, since their keys differ from one user to the next.
+    names = {patient: number for number, patient in enumerate(dict.fromkeys(patients))}
+    owners, rng = np.array([names[patient] for patient in patients]), np.random.default_rng(0)
     counts = (np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names)) for _ in range(RESAMPLES))
     values = np.array([statistic(count[owners]) for count in counts])
     return values[~np.isnan(values)]

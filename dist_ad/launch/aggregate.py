@@ -8,13 +8,14 @@ from torch import nn
 from dist_ad.distributed.world import joined
 from dist_ad.errors import UserError, log
 from dist_ad.files import digest_path, replacing
-from dist_ad.launch.plan import PLAN, Plan
+from dist_ad.launch.plan import Plan
 from dist_ad.launch.run_folder import RunFolder
 from dist_ad.launch.worker import run_unit
 from dist_ad.networks.weights import save_weights
 from dist_ad.pipeline import registry
 from dist_ad.pipeline.description import check_is_free
 from dist_ad.pipeline.model import Model
+from dist_ad.pipeline.upgrade import PLAN
 from dist_ad.stage import WEIGHTS
 from dist_ad.train.checkpoints import average_checkpoints, weights_digest
 from dist_ad.train.engine import State
@@ -85,4 +86,6 @@ def aggregate(folder: Path, model: Path, average: int) -> None:
                 reloaded = Model(draft).predictor
                 if any(_digest(getattr(reloaded, name)) != _digest(own) for name, own in networks.items()):
                     raise UserError(f"The final weights of {folder} differ from its newest intact checkpoints.")
+                # Calibration takes long enough for a file to have been put there.
+                check_is_free(model)
             log.info(f"A strict reload gives the same weights. Digest {digest_path(model / WEIGHTS)}.")

@@ -14,22 +14,15 @@ from pydantic import ValidationError
 
 from dist_ad.config.execution import Execution
 from dist_ad.errors import UserError
-from dist_ad.files import check_format, digest, digest_path, read_json, replacing, write_json, write_text
+from dist_ad.files import digest, digest_path, replacing, write_json, write_text
+from dist_ad.keeping import replacing_ours
 from dist_ad.launch.jobs import PACKAGE, bundled
 from dist_ad.launch.run_folder import COMPARISON, PlannedStage, RunFolder, set_aside
 from dist_ad.pipeline import registry, upgrade
 from dist_ad.pipeline.detector import AnyDetector, JobSettings
 from dist_ad.pipeline.job import stages
+from dist_ad.pipeline.upgrade import PLAN, PLAN_FORMAT, read_plan
 from dist_ad.stage import Contents
-
-PLAN = "plan.json"
-FORMAT_VERSION = 5
-
-
-def run_folder(root: Path) -> Path:
-    if not (root / PLAN).is_file():
-        raise UserError(f"{root} is not a run folder: it has no {PLAN}.")
-    return root
 
 
 @dataclass(frozen=True)
@@ -51,10 +44,9 @@ class Unit:
             run.publish(self.stage) if self.is_done else run.withdraw(self.stage)
 
 
-def _read(root: Path) -> dict[str, Any]:
-    frozen = read_json(run_folder(root) / PLAN)
-    check_format(str(root / PLAN), frozen.setdefault("format_version", 1), FORMAT_VERSION)
-    return upgrade.plan(frozen)
+def _is_run(root: Path) -> bool:
+    """A run whose stages were cleared still is one. Another program's plan.json is left to `claim`."""
+    return (root / PLAN).is_file() and ((root / "stages").is_dir() or b'"variants"' in (root / PLAN).read_bytes())
 
 
 def _sources(detector: AnyDetector) -> Path:
@@ -149,28 +141,29 @@ class Plan:
                 for path in self._code():
                     (copy_tree if path.is_dir() else shutil.copy)(path, draft / path.name)
         for run in self.runs.values():
-            write_text(run.root / "config.yaml", yaml.safe_dump(run.settings, sort_keys=False, allow_unicode=True))
-        write_json(self.root / PLAN, self.frozen | {"format_version": FORMAT_VERSION, "code": code.name})
+            with replacing_ours(run.root / "config.yaml") as draft:
+                write_text(draft, yaml.safe_dump(run.settings, sort_keys=False, allow_unicode=True))
+        write_json(self.root / PLAN, self.frozen | {"format_version": PLAN_FORMAT, "code": code.name})
         return code
 
     @classmethod
     def thaw(cls, root: Path) -> Self:
         try:
-            return cls(root.absolute(), _read(root))
+            return cls(root.absolute(), upgrade.plan(read_plan(root)))
         except (ValidationError, TypeError, KeyError) as error:
             raise UserError(f"{root / PLAN} is damaged ({type(error).__name__}). Delete it and relaunch.") from error
 
     @classmethod
     def of(cls, root: Path, jobs: Mapping[str, JobSettings], contents: Contents | None = None) -> Self:
         """With the keys of today's code. Files count as they are now, unless `contents` knows them."""
-        before = cls.thaw(root).frozen if (root / "stages").is_dir() and (root / PLAN).is_file() else {}
-        contents, variants, first_format = dict(contents or {}), {}, before.get("first_format", FORMAT_VERSION)
+        before = cls.thaw(root).frozen if _is_run(root) else {}
+        contents, variants, first_format = dict(contents or {}), {}, before.get("first_format", PLAN_FORMAT)
         published = set(before.get("published", []))
         for label, job in jobs.items():
             planned = []
             for name, stage in stages(job).items():
                 key = stage.key(contents)
-                earlier_key = upgrade.earlier_key(job, name, key, contents) if first_format < FORMAT_VERSION else None
+                earlier_key = upgrade.earlier_key(job, name, key, contents) if first_format < PLAN_FORMAT else None
                 about = stage.needs, stage.publishes, stage.parallel, stage.batch_size, stage.uses_device
                 planned.append(asdict(PlannedStage(name, key, *about, earlier_key)))
                 published |= set(stage.publishes)

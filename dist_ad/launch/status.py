@@ -8,8 +8,9 @@ from pathlib import Path
 from dist_ad.errors import UserError
 from dist_ad.files import read_json
 from dist_ad.launch import queue
-from dist_ad.launch.plan import Plan, Unit, run_folder
+from dist_ad.launch.plan import Plan, Unit
 from dist_ad.launch.records import Records, slurm_logs
+from dist_ad.pipeline.upgrade import read_plan
 from dist_ad.progress import aligned
 
 CANCEL_PATIENCE_SECONDS = 90
@@ -90,7 +91,8 @@ def table(rows: list[Row]) -> str:
 
 def cancel(root: Path) -> bool:
     """End all of a run's work, and wait until it has saved. Returns whether there was any."""
-    records = Records(run_folder(root))
+    read_plan(root)
+    records = Records(root)
     jobs, launching = records.live_jobs(), records.launcher_is_alive()
     if not (jobs or launching):
         return False

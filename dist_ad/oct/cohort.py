@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dist_ad.data.splits import Cohort
+from dist_ad.data.splits import Cohort, Reasons
 from dist_ad.errors import UserError, log
 
 if TYPE_CHECKING:
@@ -11,9 +11,11 @@ if TYPE_CHECKING:
 
 
 class OctCohort(Cohort["OctCase"]):
-    def divide(self, cases: Sequence["OctCase"]) -> dict[str, list["OctCase"]]:
+    training_sees_patients = True
+
+    def divide(self, cases: Sequence["OctCase"], dropped: Reasons | None = None) -> dict[str, list["OctCase"]]:
         """Training keeps the normal scans alone."""
-        splits = super().divide(cases)
+        splits = super().divide(cases, dropped)
         if len({case.patient for case in cases}) == len(cases) and not any(case.split for case in cases):
             log.warning("Each scan is taken to be of another patient. If not so, give the patients in a manifest.")
         labels = {case.label for case in splits["train"]}

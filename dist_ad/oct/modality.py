@@ -31,6 +31,11 @@ class Oct(Modality["OctCase", "BScan", Prediction, Result]):
 
         return discover(source)
 
+    def files_of(self, path: Path) -> list[Path]:
+        from dist_ad.oct.sources.files import files_of
+
+        return files_of(path)
+
     def store(self, root: Path, create: bool = False) -> "BScanStore":
         from dist_ad.oct.store import BScanStore
 

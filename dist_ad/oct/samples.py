@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from dist_ad.data.order import Draw
+from dist_ad.data.pseudonyms import pseudonym
 from dist_ad.data.tar_shards import RECORD, TarShards, unwritten, write_shard
 from dist_ad.distributed import world
 from dist_ad.distributed.threads import for_each
@@ -28,7 +29,7 @@ def write_views(view: Callable[[BScan], Arrays], context: StageContext) -> None:
         for case in cases:
             scan = case.read()
             try:
-                yield case.name, view(scan) | {RECORD: {"patient": case.patient}}
+                yield case.name, view(scan) | {RECORD: {"patient": pseudonym(case.patient)}}
             except UserError as error:
                 log.warning(f"{case.name} is left out of training. {error}")
 

@@ -1,10 +1,13 @@
 """One B-scan, and its case."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from dist_ad.data.case import Case, Label
+from dist_ad.data.pseudonyms import pseudonym
+from dist_ad.data.stamps import Stamp
 from dist_ad.oct.sources.files import Spacing
 
 #: A B-scan as a detector's networks see it.
@@ -30,9 +33,18 @@ class BScan:
 class OctCase(Case[BScan]):
     #: `stamp` changes with the image and its spacing, and this with all else that a store keeps.
     annotation_stamp: str
+    #: Those of its patient, if it has one itself.
+    masks: Stamp | None = field(default=None, compare=False)
     volume: str | None
     #: Its order in the volume.
     position: int
+
+    def facts(self) -> dict[str, Any]:
+        # It depends on the patient's digest. A class with slots has no super() before Python 3.14.
+        return Case.facts(self) | {"annotation_stamp": pseudonym(self.annotation_stamp)}
+
+    def stamps(self) -> tuple[Stamp | None, ...]:
+        return self.files, self.masks
 
     def label_of(self, scan: BScan) -> Label:
         return scan.label

@@ -8,7 +8,7 @@ import numpy as np
 from dist_ad.data.case import Label
 from dist_ad.errors import log
 from dist_ad.evaluation.calibration import LADDER, block_peaks, by_dice, by_robust_tail, by_specificity
-from dist_ad.pet.cohort import choose_rule
+from dist_ad.pet.cohort import as_outlined, choose_rule
 from dist_ad.pet.lesions import dice_by_threshold
 from dist_ad.pet.modality import PetPrediction
 from dist_ad.pet.scan import BODY_SUV, Scan
@@ -23,7 +23,7 @@ def calibrate(
 ) -> dict[str, Any]:
     labels, curves, normal, peaks, top = set(), [], [], [], 0.0
     for label, scan, prediction in examples:
-        labels.add(label)
+        labels.add(as_outlined(label, scan.mask is not None))
         top = max(top, prediction.score)
         if label == "normal":
             normal.append(prediction.score)

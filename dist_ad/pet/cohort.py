@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dist_ad.data.case import Label
-from dist_ad.data.splits import Cohort
+from dist_ad.data.splits import Cohort, Reasons
 from dist_ad.errors import UserError
 from dist_ad.pet.sources.tracers import tracer_name
 
@@ -21,7 +21,13 @@ def other_tracer(stated: str | None, expected: str | None, key: str) -> str | No
     return None
 
 
+def as_outlined(label: Label, has_mask: bool) -> Label:
+    """To training and calibration, a class of disease without a mask says no more than no class."""
+    return "unknown" if label == "lesions" and not has_mask else label
+
+
 def choose_rule(rule: str, labels: Iterable[Label]) -> str:
+    """The `labels` are `as_outlined`."""
     known = set(labels)
     allowed = {"masks": "lesions" in known, "normal": "normal" in known, "unlabelled": True}
     if rule == "auto":
@@ -49,14 +55,14 @@ class PetCohort(Cohort["PetCase"]):
         causes = {case.name: f"It has no CT. Add it{advice}." for case in cases if self.needs_ct and not case.has_ct}
         return causes | {case.name: why for case in cases if (why := other_tracer(case.tracer, tracer, "data.tracer"))}
 
-    def divide(self, cases: Sequence["PetCase"]) -> dict[str, list["PetCase"]]:
-        splits = super().divide(cases)
+    def divide(self, cases: Sequence["PetCase"], dropped: Reasons | None = None) -> dict[str, list["PetCase"]]:
+        splits = super().divide(cases, dropped)
         if not (kept := [case for case in splits["train"] if case.label == "normal" or not self.data.normal_only]):
             raise UserError(
                 "data.normal_only is set, and no training scan is known to be normal. "
                 "Give such scans an empty SEG.nii.gz, or put them in a folder named 'normal'."
             )
-        choose_rule(self.rule, [case.label for case in splits["val"]])
+        choose_rule(self.rule, [as_outlined(case.label, case.has_mask) for case in splits["val"]])
         return splits | {"train": kept}
 
     def describe(self, training: Sequence["PetCase"]) -> dict[str, Any]:

@@ -41,7 +41,8 @@ class Scan:
 @dataclass(frozen=True, kw_only=True)
 class PetCase(Case[Scan]):
     has_ct: bool
-    #: The one that it states, once it is in a store.
+    #: These two are known once it is in a store. The tracer is the one that it states.
+    has_mask: bool = False
     tracer: str | None = None
     #: Its files, unless it comes from a store.
     inputs: Inputs | None = None

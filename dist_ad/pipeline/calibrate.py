@@ -170,7 +170,7 @@ def recalibrate(folder: Path, source: Path, new_folder: Path, overrides: Sequenc
     calibration = dict(build(schema, parse_overrides(schema, rules)))["calibration"]
     cases, origin = _held_out(find_cases(modality, source), source)
     # It outlasts a stop or a refusal, and its name stands for all that the predictions depend on.
-    key = digest([model.recipe, [(case.name, case.stamp, case.label) for case in cases]])
+    key = digest([model.recipe, [(c.name, c.stamp if c.problem else c.full_stamp, c.label) for c in cases]])
     kept = new_folder.absolute().with_name(f".{new_folder.name}-predictions-{key}")
     refuse_or_skip(sample(model.predictor, model.options.runtime, cases, kept), len(cases), may_skip=True)
     if ranks.is_main:

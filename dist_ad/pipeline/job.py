@@ -1,16 +1,19 @@
 """A job's stages: the detector's own, between those that every job has. Building them imports no torch."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from dist_ad.config.data import PHANTOMS, Phantoms, origin_of
 from dist_ad.config.section import Section
-from dist_ad.data.manifest import Columns, is_manifest, read_manifest
-from dist_ad.data.splits import Cohort, write_external_listing, write_listings
+from dist_ad.data.listings import Listings
+from dist_ad.data.manifest import is_manifest, read_manifest
+from dist_ad.data.splits import Cohort
+from dist_ad.data.stamps import source_key
 from dist_ad.errors import UserError, log, refuse_or_skip
-from dist_ad.files import files_under, read_json, stamp, write_json
-from dist_ad.pipeline import registry
+from dist_ad.files import files_under, read_json, write_json
+from dist_ad.pipeline import registry, upgrade
 from dist_ad.pipeline.detector import AnyDetector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import AnyModality
 from dist_ad.pipeline.shard import find_cases, listed, stored
@@ -26,11 +29,11 @@ class Source:
 
     setting: str
     path: Path
-    columns: Columns
+    modality: AnyModality
 
     def _files(self) -> list[Path]:
         if is_manifest(self.path):
-            paths = {path for row in read_manifest(self.path, self.columns) for path in row.paths()}
+            paths = {path for row in read_manifest(self.path, self.modality.columns) for path in row.paths()}
             return [self.path, *(file for path in paths for file in files_under(path))]
         if not self.path.is_dir():
             raise UserError(
@@ -42,7 +45,9 @@ class Source:
         return files
 
     def as_key(self, contents: Contents) -> str:
-        return contents.get(str(self.path)) or contents.setdefault(str(self.path), stamp(self._files()))
+        if str(self.path) not in contents:
+            contents[str(self.path)] = source_key(chain.from_iterable(map(self.modality.files_of, self._files())))
+        return contents[str(self.path)]
 
 
 class WritePhantoms(Stage):
@@ -68,13 +73,13 @@ class Shard(Stage):
     def check(self) -> None:
         """All that can be told from names and headers."""
         if self.source:
-            Cohort(self.cohort.data).divide(self.cohort.usable(find_cases(self.modality, self.source.path), {}))
+            Cohort(self.cohort.data).divide(self.cohort.sort_out(find_cases(self.modality, self.source.path))[0])
 
     def run(self, context: StageContext) -> None:
         source = self.source.path if self.source else context.inputs["phantoms/scans"]
-        cases, failures, root = stored(self.modality, source, context.shared)
-        cases = self.cohort.usable(cases, failures)
-        write_listings(context.out, cases, self.cohort.divide(cases), self.modality.store(root))
+        cases, refused, store = stored(self.modality, source, context.shared)
+        earlier = upgrade.earlier_listings(context.shared, self.cohort.data, [case.name for case in cases])
+        Listings(context.out, store).write_splits(self.cohort, cases, refused, earlier)
 
 
 class External(Stage):
@@ -87,10 +92,10 @@ class External(Stage):
         source = self.source.path if self.source else context.out / "scans"
         if not self.source:
             self.modality.write_phantoms(source, self.cohort.data.phantoms, external=True)
-        cases, failures, root = stored(self.modality, source, context.shared)
+        cases, refused, store = stored(self.modality, source, context.shared)
         training, validation = (listed(self.modality, context.inputs[need]) for need in LISTINGS)
-        cases = self.cohort.usable(cases, failures, training)
-        write_external_listing(context.out, cases, self.modality.store(root), training + validation)
+        cases, skipped = self.cohort.sort_out(cases, training)
+        Listings(context.out, store).write_external(cases, skipped + refused, training + validation)
 
 
 class _Assembling(Stage):
@@ -217,7 +222,7 @@ def stages(job: JobSettings) -> dict[str, Stage]:
     weights = tuple(f"{stage.name}/{WEIGHTS}" for stage in own if stage.makes_weights)
 
     def source(key: str, location: str) -> Source | None:
-        return None if location == PHANTOMS else Source(f"data.{key}", Path(location), modality.columns)
+        return None if location == PHANTOMS else Source(f"data.{key}", Path(location), modality)
 
     graph: list[Stage] = [WritePhantoms(modality=modality, phantoms=data.phantoms)] if data.source == PHANTOMS else []
     graph.append(Shard(modality=modality, cohort=cohort, source=source("source", data.source)))

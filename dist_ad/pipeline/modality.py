@@ -79,6 +79,10 @@ class Modality[C: Case[Any], S: AnyScan, P: Prediction, R: Result](ABC):
     def discover(self, source: Path) -> list[C]:
         """The cases in a folder or a manifest."""
 
+    def files_of(self, path: Path) -> list[Path]:
+        """A source's file, and any others that it refers to."""
+        return [path]
+
     @abstractmethod
     def store(self, root: Path, create: bool = False) -> Store[C]: ...
 

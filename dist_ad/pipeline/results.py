@@ -148,8 +148,8 @@ class Results[C: Case[Any], S: AnyScan, R: Result](ABC):
         return {"case": case.name, "source": case.source, "stamp": case.stamp}
 
     def save(self, case: C, scan: S, result: R) -> None:
-        record = self.identity(case) | {"image": array_digest(scan.image), "score": result.score}
-        record |= self._verdict(case, result.flagged, result.reason)
+        record = self.identity(case) | {"stamp": case.full_stamp, "image": array_digest(scan.image)}
+        record |= {"score": result.score} | self._verdict(case, result.flagged, result.reason)
         with replacing(folder := self.root / case.name) as draft:
             draft.mkdir()
             record |= self.write(draft, case, scan, result)

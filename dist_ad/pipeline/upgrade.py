@@ -1,13 +1,24 @@
 """Brings what earlier releases wrote up to today's formats, as it is read. No other module knows an earlier format."""
 
-from collections.abc import Callable
+import csv
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from dist_ad.config.data import Data
+from dist_ad.data.listings import Earlier
+from dist_ad.data.pseudonyms import mark_of, pseudonym
+from dist_ad.data.splits import SPLITS
+from dist_ad.errors import UserError
+from dist_ad.files import TEXT, check_format, digest, read_json
 from dist_ad.pipeline.detector import JobSettings
 from dist_ad.stage import WEIGHTS, Contents, key_of
 
 Json = dict[str, Any]
 
+PLAN, PLAN_FORMAT = "plan.json", 5
 DETECTORS_OF_FORMAT_4 = "pet_performer", "pet_baseline", "oct_vqgan", "oct_features", "oct_baseline"
 #: For each format of the Performer, the settings that switch off what it added.
 PERFORMER_ADDITIONS: dict[int, Json] = {
@@ -52,6 +63,64 @@ def metrics(found: Json) -> Json:
     return {"modality": "pet" if "auprc" in found else "oct"} | found
 
 
+def volume_of_b_scan(record: Json) -> Json:
+    """What is to change in a stored B-scan: a manifest's volume was named with a digest of the patient's id."""
+    if mark_of(record["patient"]) or record["name"].startswith(f"{record['volume']}-"):
+        return {}
+    if not (found := re.fullmatch(r"(.*)_([0-9a-f]{6})", record["volume"] or "")):
+        return {}
+    return {"volume": f"{found[1]}_{pseudonym(found[2])[-8:]}", "stamp": pseudonym(record["stamp"])[-16:]}
+
+
+def content_of_b_scan(record: Json) -> str:
+    """The pseudonym of the digest by which format 4's runs know it, for a record with the patient's plain digest."""
+    return pseudonym(digest([record[key] for key in ("digests", "label", "patient", "spacing_mm")]))
+
+
+def b_scan(record: Json) -> Json:
+    """A stored B-scan's record, with a pseudonym for each plain digest that depends on the patient's id."""
+    if mark_of(record["patient"]):
+        return record
+    keys = {key: pseudonym(record[key]) for key in ("patient", "annotation_stamp")}
+    return record | volume_of_b_scan(record) | keys | {"earlier_content": content_of_b_scan(record)}
+
+
+def _listed(stage: Path) -> Earlier:
+    with (stage / "dropped.csv").open(newline="", **TEXT) as file:
+        found = Earlier({row["case"]: "train" for row in csv.DictReader(file)}, {})
+    for listing in (read_json(stage / f"{split}.json") for split in SPLITS):
+        for name, case in listing["cases"].items():
+            found.splits[name], found.contents[name] = listing["split"], case["content"]
+    return found
+
+
+def earlier_listings(stages: Path, data: Data, names: Collection[str]) -> Earlier:
+    """What format 4 listed in this run, for the source that is most like one with these cases.
+
+    It drew the splits by the patients' plain digests. A run that it began goes on with those splits.
+    """
+    found = []
+    for done in sorted(stages.glob("shard-*/done.json"), key=lambda file: -file.stat().st_mtime):
+        settings = read_json(done).get("settings", {})
+        if all(settings.get(key) == getattr(data, key) for key in ("val_share", "test_share")):
+            with suppress(FileNotFoundError):
+                found.append(_listed(done.parent))
+    nearest = min(found, key=lambda own: len(own.splits.keys() ^ set(names)), default=Earlier({}, {}))
+    # Another variant of a study may have trained on more of them.
+    alike = (own for own in reversed(found) if own.splits == nearest.splits)
+    return Earlier(nearest.splits, {name: content for own in alike for name, content in own.contents.items()})
+
+
+def read_plan(root: Path) -> Json:
+    """A run's plan.json, still in the format that it was written in."""
+    if not (root / PLAN).is_file():
+        raise UserError(f"{root} is not a run folder: it has no {PLAN}.")
+    if not isinstance(frozen := read_json(root / PLAN), dict):
+        raise UserError(f"{root / PLAN} is damaged. Delete it and relaunch.")
+    check_format(str(root / PLAN), frozen.setdefault("format_version", 1), PLAN_FORMAT)
+    return frozen
+
+
 def plan(found: Json) -> Json:
     """A plan.json. Its stages keep the keys that they were launched with, so their work is still found."""
     if (version := found["format_version"]) >= 5:
@@ -76,6 +145,7 @@ def earlier_key(job: JobSettings, name: str, key: Json, contents: Contents) -> J
     """The key under which format 4 kept the work of a stage that now has `key`, if that work still serves.
 
     Everything up to the weights does, until the stage's version is raised. Scoring is done again.
+    So is the listing of a user's scans, whose key has changed; but scans that are as before cause no training.
     """
     if key["versions"] != [1] or job.job not in DETECTORS_OF_FORMAT_4:
         return None
@@ -91,11 +161,12 @@ def earlier_key(job: JobSettings, name: str, key: Json, contents: Contents) -> J
 
     is_pet, images = job.job.startswith("pet_"), ("seed", "field_of_view", "intensity", "augmentation")
     if name in ("shard", "external"):
+        source = own["source"]
         suitable = of("skip_bad_cases") | (of("tracer", needs_ct=own["cohort"]["needs_ct"]) if is_pet else {})
         if name == "external":
-            return suitable | {"source": own["source"] or every["phantoms"]}
+            return suitable | {"source": source or every["phantoms"]}
         suitable |= of("val_share", "test_share") | (of("normal_only") if is_pet else {"modality": "oct"})
-        return suitable | ({"source": own["source"]} if own["source"] else {})
+        return suitable | ({"source": source} if source else {})
     lpips = of("lpips") if own.get("lpips") else {}
     keys: dict[str, Callable[[], Json]] = {
         "phantoms": lambda: every["phantoms"],

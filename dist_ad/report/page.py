@@ -85,6 +85,5 @@ def thumbnail(pixels: np.ndarray, size: tuple[int, int]) -> str:
     return base64.b64encode(content.getvalue()).decode()
 
 
-def write_quality_page(store: Path, legend: str, tiles: Iterable[Tile], refused: Mapping[str, str]) -> None:
-    page = store / "quality.html"
+def write_quality_page(page: Path, legend: str, tiles: Iterable[Tile], refused: Mapping[str, str]) -> None:
     render("quality.html.jinja", page, title="Quality of a store", legend=legend, tiles=tiles, refused=refused)

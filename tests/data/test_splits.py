@@ -40,6 +40,13 @@ def test_validation_never_comes_from_the_test_set():
     assert names(splits)["test"] == ["c"] and len(splits["val"]) == len(splits["train"]) == 1
 
 
+def test_pinned_patients_stay_and_new_ones_fill_the_splits_up():
+    cases = [case(name, name) for name in "abcdefgh"]
+    pinned = {"a": "val", "b": "test", "c": "test"} | dict.fromkeys("defg", "train")
+    expected = {"train": list("defg"), "val": ["a", "h"], "test": ["b", "c"]}
+    assert names(assign_splits(cases, 0.25, 0.25, pinned=pinned)) == expected
+
+
 def test_too_few_patients():
     with pytest.raises(UserError, match="too few"):
         assign_splits([case("a", "1"), case("b", "1"), case("c", "2")], 0.1, 0.1)

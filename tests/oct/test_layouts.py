@@ -148,20 +148,22 @@ def content(root):
     return {path.name: path.read_bytes() for path in root.iterdir() if path.is_file() and path.suffix != ".html"}
 
 
-def test_the_store_is_the_same_at_any_worker_count_and_after_a_kill_and_only_grows(tmp_path, monkeypatch):
+def test_the_store_is_the_same_at_any_worker_count_and_after_a_kill_and_keeps_unchanged_tars(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "SCANS_PER_TAR", 3)
     source = fill(tmp_path / "in", *(f"1.{n}.png" for n in range(8)))
     for workers in (1, 3):
         assert shard_oct((source), tmp_path / f"{workers}", workers) == {}
     whole = content(tmp_path / "1")
     next((tmp_path / "3").glob("*.index.json")).unlink()
-    assert len(find_cases(OCT, tmp_path / "3")) < 8
+    with pytest.raises(UserError, match="unfinished"):
+        find_cases(OCT, tmp_path / "3")
     shard_oct((source), tmp_path / "3")
     assert content(tmp_path / "3") == whole
 
     fill(source, "0.png", "1.4.png", shape=(30, 30))
     shard_oct((source), tmp_path / "1")
-    assert content(tmp_path / "1").items() > whole.items()
+    untouched = content(tmp_path / "1").items() & whole.items()
+    assert sum(name.endswith(".tar") for name, _ in untouched) == 2
     shapes = {entry.name: entry.read().pixels.shape for entry in find_cases(OCT, tmp_path / "1")}
     assert len(shapes) == 9 and [name for name, shape in shapes.items() if shape == (30, 30)] == ["0", "1.4"]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from dist_ad import __version__
 from dist_ad.errors import UserError
@@ -14,6 +15,7 @@ from dist_ad.files import read_json, write_json
 from dist_ad.oct.modality import OCT
 from dist_ad.pet.modality import PET
 from dist_ad.pet.phantoms import phantom, write_scan
+from dist_ad.pipeline.detect import detect
 from dist_ad.pipeline.detector import Detector
 from dist_ad.pipeline.job import Evaluate
 from dist_ad.pipeline.model import Model
@@ -37,7 +39,10 @@ def test_a_scan_that_cannot_be_read_stops_a_job_unless_it_may_be_skipped(kind, t
     launch = "launch", *job, f"run_dir={run}", f"data.source={source}"
     assert re.search(f"{bad.name}: .*\n.*skip_bad_cases", dist_ad(*launch, status=1).stderr)
     assert f"{bad.name} is skipped" in dist_ad(*launch, "data.skip_bad_cases=true").stderr
-    assert [row["case"] for row in read_csv(run / "detections/scores.csv")] == [case.name for case in others]
+    failed, *rest = read_csv(run / "detections/scores.csv")
+    assert (failed["case"], failed["status"], failed["flagged"]) == (bad.name, "failed", "") and failed["reason"]
+    assert [row["case"] for row in rest] == [case.name for case in others]
+    assert [read_json(run / "metrics.json")[key] for key in ("scans", "failed_scans")] == [len(others) + 1, 1]
 
 
 def test_so_does_a_scan_that_cannot_be_scored(kind, monkeypatch):
@@ -55,6 +60,31 @@ def test_so_does_a_scan_that_cannot_be_scored(kind, monkeypatch):
     assert f"{bad.name}: It is odd." in dist_ad("launch", *job, f"run_dir={run}", status=1).stderr
     dist_ad("launch", *job, f"run_dir={run}", "data.skip_bad_cases=true")
     assert [read_json(run / "metrics.json")[key] for key in ("scans", "failed_scans")] == [len(others) + 1, 1]
+
+
+@pytest.mark.parametrize("step", ["prepared", "infer", "checked"])
+def test_a_scan_that_runs_out_of_memory_fails_alone(tiny_oct_run, tmp_path, monkeypatch, step):
+    model, cases = Model(tiny_oct_run / "model"), listed(OCT, only(tiny_oct_run.glob("stages/shard-*/test.json")))
+    predictor, pixels = model.predictor, cases[1].read().image
+    plain, prepared, views = getattr(predictor, step), predictor.prepared, []
+
+    def noting(scan):
+        found = prepared(scan)
+        views.extend([found[1]] if np.array_equal(scan.image, pixels) else [])
+        return found
+
+    def greedy(first, *rest):
+        if step == "infer" and any(view is own for view in first for own in views):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        if step != "infer" and np.array_equal(first.image, pixels):
+            (torch.empty if step == "checked" else np.empty)(1 << 58)
+        return plain(first, *rest)
+
+    monkeypatch.setattr(predictor, "prepared", noting)
+    monkeypatch.setattr(predictor, step, greedy)
+    failures, _ = detect(model, cases, tmp_path)
+    assert list(failures) == [cases[1].name] and "needs more memory" in failures[cases[1].name]
+    assert sum(bool(row["score"]) for row in read_csv(tmp_path / "scores.csv")) == len(cases) - 1 > 1
 
 
 def test_a_raised_version_redoes_its_stage_and_what_that_changes(kind, monkeypatch):

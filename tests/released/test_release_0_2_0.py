@@ -17,7 +17,9 @@ ARCHIVE = "release-0.2.0.tar.xz"
 
 
 def test_the_registered_pet_model_gives_its_maps_again(old):
-    detect(old / "pet/model", find_cases(PET, old / "pet/store"), old / "new", ["runtime.precision=fp32"])
+    # The archive keeps one of this store's four scans, which makes it an unfinished one.
+    store = PET.store(old / "pet/store")
+    detect(old / "pet/model", list(map(store.case, store.names())), old / "new", ["runtime.precision=fp32"])
     [found], [expected] = (maps(old / name).values() for name in ("new", "pet/detections"))
     np.testing.assert_allclose(found, expected, atol=1e-3, rtol=1e-3)
 

@@ -16,7 +16,7 @@ from dist_ad.launch.status import status
 from dist_ad.pet.detectors.baselines import LearnMoments
 from dist_ad.pipeline import registry
 from dist_ad.pipeline.evaluate import evaluate
-from dist_ad.pipeline.shard import listed, verify
+from dist_ad.pipeline.shard import find_cases, listed, verify
 from tests.support import detect, dist_ad, only, read_csv
 
 ARCHIVE = "release-0.4.0.tar.xz"
@@ -44,7 +44,9 @@ def test_a_model_gives_its_results_again_and_their_folder_takes_more(old, name, 
     )
     published, expected = read_json(run / "metrics.json"), [(earlier.map(c.name), earlier.mask(c.name)) for c in cases]
     figures = evaluate(modality, earlier, cases)
-    assert {key: figures[key] for key in published.keys() - {"data"}} | {"data": published["data"]} == published
+    # Its intervals were too narrow at 0 and 1.
+    kept = [key for key in published if key != "data" and not key.endswith("_interval")]
+    assert {key: figures[key] for key in kept} == {key: published[key] for key in kept}
     dist_ad("report", earlier.root)
 
     for case in cases:
@@ -54,6 +56,7 @@ def test_a_model_gives_its_results_again_and_their_folder_takes_more(old, name, 
         # Samples are kept in half precision, where another processor's last bit can become a whole step.
         np.testing.assert_allclose(new.map(case.name), values, atol=1e-3 * max(1, values.max()), rtol=1e-3)
         assert (new.mask(case.name) != mask).mean() < 1e-3
+    assert {row["status"] for row in new.all()} == {"ok"}
     assert [row["score"] for row in new.all()] == pytest.approx([row["score"] for row in published["cases"]], rel=1e-3)
 
 
@@ -89,6 +92,28 @@ def test_a_half_trained_run_carries_on_from_its_checkpoint(old, name, stage, ste
     assert redone(dist_ad(*launch, f"variants={stage},vae", cwd=old)) == SCORING
 
 
+@pytest.mark.parametrize("name", ["pet", "oct"])
+def test_a_users_scans_are_listed_anew_and_not_trained_on_again(old, name):
+    run, scans = old / name, only((old / name).glob("stages/phantoms-*/scans"))
+    done = dist_ad("launch", f"{name}.yaml", "variants=vae", f"data.source={scans}", cwd=old)
+    assert redone(done) == {"shard", *SCORING} and len(list(run.glob("stages/shard-*"))) > 1
+
+
 def test_work_of_0_4_0_is_done_again_once_its_stages_version_is_raised(old, monkeypatch):
     monkeypatch.setattr(LearnMoments, "version", 2, raising=False)
     assert re.search(r"baseline +to do", dist_ad("launch", "pet.yaml", "variants=z_score", "--dry-run", cwd=old).stdout)
+
+
+@pytest.mark.parametrize(("name", "store"), [("pet", "store-*"), ("oct", "b-scans-*")])
+def test_a_store_loses_its_guessable_keys_when_it_is_sharded_into_and_its_runs_still_read_it(old, name, store):
+    modality, root = registry.modality(name), only((old / name).glob(f"stages/{store}"))
+    records = list(map(modality.store(root).record, modality.store(root).names()))
+    guessable = {record[key] for record in records for key in ("patient", "annotation_stamp") if key in record}
+    scans = only((old / name).glob("stages/phantoms-*/scans"))
+    # Only the validation scans are at hand, and under other names.
+    dist_ad("shard", name, scans / "val", root)
+    everything = b"".join(file.read_bytes() for file in root.rglob("*") if file.is_file())
+    assert not [key for key in guessable if key.encode() in everything] and not verify(modality, root)[1]
+    after = [modality.store(root).case(case.name) for case in find_cases(modality, root) if case.split == "train"]
+    listing = min((old / name).glob("stages/shard-*/train.json"))
+    assert listed(modality, listing) == after and len({case.patient for case in after}) == len(after) > 1

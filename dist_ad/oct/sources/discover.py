@@ -72,6 +72,7 @@ def _in_manifest(manifest: Path) -> Iterator[Recording]:
     rows = read_manifest(manifest, COLUMNS, report=True)
     files, filled = [row.relative("image") for row in rows], {column for row in rows for column in row.cells}
     lines: dict[Path, int] = {}
+    first_files: dict[object, Path] = {}
     positions: Counter[str | None] = Counter()
     for row, file, place in zip(rows, files, places("", files), strict=True):
         path = row.path("image") or manifest
@@ -84,8 +85,9 @@ def _in_manifest(manifest: Path) -> Iterator[Recording]:
             header, problem = _header(path) or (Header(), str(row.error(f"{path} holds no B-scans.")))
         name = safe_name([row.cells["case"]] if "case" in row.cells else [*file.parent.parts, file.stem])
         patient = row.patient or plain_id(header.patient or place.patient or "") or str(path)
-        # Two patients may both have a volume called "left".
-        volume = safe_name([row.cells["volume"], digest(row.patient)[:6]]) if "volume" in row.cells else None
+        # Two patients may both have a volume called "left". A digest of their ids could be guessed.
+        mark = digest(first_files.setdefault((row.patient, row.cells.get("volume")), file).as_posix())[:8]
+        volume = safe_name([row.cells["volume"], mark]) if "volume" in row.cells else None
         positions[volume] += bool(volume)
         split, label = row.split if "split" in filled else place.split, row.label if "label" in filled else place.label
         mask, spacing = row.path("mask"), _listed_spacing(row)

@@ -1,7 +1,10 @@
 """Reads B-scans and their masks from pictures, MetaImage, ophthalmic DICOM and Heidelberg files."""
 
+import glob
 import logging
 import math
+import os
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +26,7 @@ PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp")
 META_IMAGES = (".mhd", ".mha")
 HEIDELBERG = (".vol", ".e2e", ".xml")
 SIDES = (16, 8192)
+MOST_HEADER_BYTES = 1 << 18
 
 #: Down a B-scan, across it, and from one to the next, where that is known.
 Spacing = tuple[float, float, float | None]
@@ -125,11 +129,15 @@ def _read_heidelberg(path: Path) -> Stack:
     return Stack(list(volume.data), spacing)
 
 
+def _is_heidelberg_export(xml: Path) -> bool:
+    with xml.open("rb") as file:
+        return b"<HEDX" in file.read(4096)
+
+
 def _heidelberg_header(path: Path) -> Header | None:
     if path.suffix.lower() == ".xml":
-        with path.open("rb") as file:
-            if b"<HEDX" not in file.read(4096):
-                return None
+        if not _is_heidelberg_export(path):
+            return None
         root = ElementTree.parse(path).getroot()
         if len(root.findall(".//Series")) != 1:
             raise UserError(f"{path} holds {len(root.findall('.//Series'))} series. Export one to a folder.")
@@ -182,12 +190,28 @@ def read_header(path: Path) -> Header | None:
     return header
 
 
+def _data_files(header: Path) -> list[Path]:
+    """What a MetaImage's ElementDataFile names: one file, a list, or a numbered pattern. LOCAL names none."""
+    with header.open("rb") as file:
+        found = re.search(rb"(?ms)^\s*ElementDataFile\s*=[ \t]*([^\r\n]*)(.*)", file.read(MOST_HEADER_BYTES))
+    if not found or (value := os.fsdecode(found[1]).strip()).upper() == "LOCAL":
+        return []
+    if re.fullmatch(r"LIST(\s.*)?", value):
+        return [header.parent / line.strip() for line in os.fsdecode(found[2]).splitlines() if line.strip()]
+    if not (numbered := re.fullmatch(r"(.*?)%\d*[di](.*?)(\s+-?\d+)*", value)):
+        return [header.parent / value]
+    pattern = header.parent / f"{glob.escape(numbered[1])}*[0-9]{glob.escape(numbered[2])}"
+    return sorted(pattern.parent.glob(pattern.name))
+
+
 def files_of(path: Path) -> list[Path]:
     """The file, and those that hold its pixels."""
     suffix = path.suffix.lower()
-    if suffix == ".xml":
+    if suffix == ".xml" and os.access(path, os.R_OK) and _is_heidelberg_export(path):
         return [path, *(file for file in sorted(path.parent.iterdir()) if file.suffix.lower() in PICTURES)]
-    return [path, *filter(Path.is_file, map(path.with_suffix, (".raw", ".zraw")))] if suffix == ".mhd" else [path]
+    if suffix in META_IMAGES and os.access(path, os.R_OK):
+        return [path, *filter(Path.is_file, _data_files(path))]
+    return [path]
 
 
 def _read(path: Path, is_mask: bool) -> Stack:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from dist_ad.data.case import Label
+from dist_ad.data.stamps import Stamp
 from dist_ad.distributed.threads import MOST_WORKERS
 from dist_ad.errors import UserError
-from dist_ad.files import digest, stamp
+from dist_ad.files import digest
 from dist_ad.oct.scan import BScan, OctCase
 from dist_ad.oct.sources.files import META_IMAGES, PICTURES, Spacing, Stack, files_of, read_masks, read_scans
 
@@ -20,8 +21,8 @@ from dist_ad.oct.sources.files import META_IMAGES, PICTURES, Spacing, Stack, fil
 MOST_MASK_LEVELS = 8
 
 
-def _stamp(paths: Sequence[Path]) -> str:
-    return stamp(file for path in paths for file in files_of(path) if file.is_file())
+def _stamp(paths: Sequence[Path]) -> Stamp:
+    return Stamp(file for path in paths for file in files_of(path) if file.is_file())
 
 
 class Patient:
@@ -53,13 +54,14 @@ class Recording:
         return [f"{self.name}-{frame:03d}" for frame in range(self.frames)] if self.frames > 1 else [self.name]
 
     def cases(self, patient: Patient) -> Iterator[OctCase]:
-        image = digest([_stamp([self.path]), self.spacing_mm, self.volume])
-        mask = self.mask and (str(self.mask), patient.stamp)
+        image = digest([(files := _stamp([self.path])).quick, self.spacing_mm, self.volume])
+        mask = self.mask and (str(self.mask), patient.stamp.quick)
         annotations = digest([mask, patient.key, self.split, self.label, self.position])
         for frame, name in enumerate(self.case_names()):
             volume, position = (self.name, frame) if self.frames > 1 else (self.volume, self.position)
             about: dict[str, Any] = {"name": name, "source": str(self.path), "frame": frame, "patient": patient.key}
             about |= {"split": self.split, "label": self.label, "volume": volume, "position": position}
+            about |= {"files": files, "masks": self.mask and patient.stamp}
             load = partial(_read, self, frame, patient)
             yield OctCase(**about, stamp=image, annotation_stamp=annotations, load=load, problem=self.problem)
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from dist_ad.data.case import Label
-from dist_ad.data.manifest import Row, is_manifest, plain_id, read_manifest
+from dist_ad.data.manifest import NORMAL_WORDS, UNKNOWN_WORDS, Row, is_manifest, plain_id, read_manifest
 from dist_ad.data.splits import SPLIT_WORDS, SPLITS
+from dist_ad.data.stamps import Stamp
 from dist_ad.errors import UserError, log
-from dist_ad.files import digest, safe_name, stamp, walk_inputs
+from dist_ad.files import digest, safe_name, walk_inputs
 from dist_ad.imaging.dicom import IMAGES, Series, find_series
 from dist_ad.imaging.nifti import is_nifti
 from dist_ad.pet.modality import COLUMNS
@@ -26,11 +27,21 @@ from dist_ad.pet.sources.inputs import Inputs
 NORMAL_FOLDER = "normal"
 #: These hold patients. Any other name might be a patient's, whose visits must stay together.
 CLASS_FOLDER = re.compile(r"(ab)?normal|tumou?rs?|lesions?|(lung.)?cancer|lymphoma|melanoma|diseased?|positive", re.I)
+_DOUBTS = "|".join((*NORMAL_WORDS, *UNKNOWN_WORDS, "neg", "wnl", "no", "not", "pending", "tbd", ".*free"))
+#: The start of a class that names no disease, such as "No finding" or "?".
+NO_DISEASE = re.compile(rf"({_DOUBTS})s?(?![a-z])|\W+$", re.I)
 
 
-def _label(is_normal: bool) -> Label:
-    """Only a mask says that a scan has lesions."""
-    return "normal" if is_normal else "unknown"
+def _label_of_folders(folders: Sequence[str]) -> Label:
+    if any(folder.lower() == NORMAL_FOLDER for folder in folders):
+        return "normal"
+    # The innermost counts, as in "lymphoma/controls".
+    classes = [folder for folder in folders if CLASS_FOLDER.fullmatch(folder) or NO_DISEASE.match(folder)]
+    return "lesions" if classes and CLASS_FOLDER.fullmatch(classes[-1]) else "unknown"
+
+
+def _label_of_row(row: Row) -> Label:
+    return "unknown" if row.label == "lesions" and NO_DISEASE.match(row.cells["label"]) else row.label
 
 
 def _case(top: str, parts: Sequence[str], source: Path, inputs: Inputs, problem: str | None) -> PetCase:
@@ -40,12 +51,11 @@ def _case(top: str, parts: Sequence[str], source: Path, inputs: Inputs, problem:
     depth = next((n for n, part in enumerate(parts, 1) if part.lower() in SPLIT_WORDS), 0)
     split, below_split = SPLIT_WORDS.get((top, *parts)[depth].lower()), parts[depth:]
     patient = next((part for part in below_split if not CLASS_FOLDER.fullmatch(part)), "/".join(parts))
-    normal = any(part.lower() == NORMAL_FOLDER for part in (top, *parts))
-    changes = stamp(inputs.files)
+    changes = (files := Stamp(inputs.files)).quick
     if inputs.facts or inputs.structures or inputs.mask_problem:
         changes = digest([changes, inputs.facts, inputs.structures, inputs.mask_problem])
     about: dict[str, Any] = {"name": safe_name(parts), "source": str(source), "patient": digest(patient)}
-    about |= {"split": split, "label": _label(normal), "stamp": changes}
+    about |= {"split": split, "label": _label_of_folders((top, *parts)), "stamp": changes, "files": files}
     return PetCase(**about, has_ct=bool(inputs.ct), load=partial(read_scan, inputs), problem=problem, inputs=inputs)
 
 
@@ -71,7 +81,8 @@ def _nifti_case(root: Path, key: str, inputs: Inputs, problem: str | None) -> Pe
         case = replace(case, patient=_case(root.name, [*parts, _leading_id(key)], folder, inputs, None).patient)
     if not known:
         return case
-    label = _label(case.label == "normal" or known["normal"])
+    noted: Label = "normal" if known["normal"] else "lesions" if known.get("diseased") else "unknown"
+    label = noted if case.label == "unknown" else case.label
     return replace(case, patient=known["patient"], split=case.split or known["split"], label=label)
 
 
@@ -148,7 +159,7 @@ def _listed_case(row: Row, shared: Path, filled: set[str]) -> PetCase:
         name=safe_name([row.cells["case"]] if "case" in row.cells else [*written, *chosen]),
         patient=digest(patient) if patient else case.patient,
         split=row.split if "split" in filled else case.split,
-        label=_label(row.label == "normal") if "label" in filled else case.label,
+        label=_label_of_row(row) if "label" in filled else case.label,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import safe_open
 from threadpoolctl import threadpool_limits
 
-from dist_ad.data.splits import read_listing
+from dist_ad.data.listings import read_listing
 from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed.threads import for_each, in_helpers
 from dist_ad.errors import log, raise_for_failed_cases
