@@ -9,6 +9,7 @@ from dist_ad.comparison.figures import figures
 from dist_ad.comparison.runs import read_runs
 from dist_ad.errors import UserError
 from dist_ad.files import write_csv
+from dist_ad.keeping import replacing_ours
 from dist_ad.progress import aligned
 from dist_ad.report.page import render
 
@@ -50,7 +51,9 @@ def compare(folders: Sequence[Path], page: Path) -> str:
         if chosen
     }
     data = {row["data"]: [other["run"] for other in rows if other["data"] == row["data"]] for row in rows}
-    write_csv(numbers, list(rows[0]), rows)
-    render("comparison.html.jinja", page, title=TITLE, tables=tables, data=data, figures=figures(runs))
+    with replacing_ours(numbers) as draft:
+        write_csv(draft, list(rows[0]), rows)
+    with replacing_ours(page) as draft:
+        render("comparison.html.jinja", draft, title=TITLE, tables=tables, data=data, figures=figures(runs))
     lines = [["", *own.values()], *([row["run"], *(_cell(row, key)[0] for key in own)] for row in rows)]
     return aligned(lines)

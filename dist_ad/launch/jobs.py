@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from dist_ad.config.layers import (
     Flat,
     build,
     check_keys,
+    flatten,
     leaf_of,
     leaves,
     parse_list,
@@ -23,6 +25,7 @@ from dist_ad.config.layers import (
 from dist_ad.errors import UserError
 from dist_ad.files import replacing
 from dist_ad.pipeline import registry
+from dist_ad.pipeline.description import read_description
 from dist_ad.pipeline.detector import AnyDetector, JobSettings
 from dist_ad.stage import Stage
 
@@ -101,10 +104,25 @@ def _preset(detector: AnyDetector, axis: str, name: object, configs: Sequence[Pa
     return _layered(*(check_keys(detector.Job, read_yaml(path), str(path)) for path in paths))
 
 
-def _with_presets(detector: AnyDetector, chosen: Flat, configs: Sequence[Path]) -> JobSettings:
+def _fixed_by_model(job: JobSettings) -> tuple[Flat, Flat]:
+    """If the weights of `init_from` do not fit the job: the job's keys as they fix them, and that model's size."""
+    if not job.init_from or (description := read_description(Path(job.init_from)))["kind"] != job.job:
+        return {}, {}
+    ours, keys = flatten(job.model.model_dump(mode="json")), _keys(type(job))
+    theirs = flatten(description["settings"])
+    fixed = {key: value for key, value in theirs.items() if key.endswith(job.model.fixed_by_weights)}
+    if all(ours.get(key) == value for key, value in fixed.items()):
+        return {}, {}
+    # A model's settings leave out the level "network".
+    in_job = {key.replace(".network", ""): key for key in keys} | {key: key for key in keys} | job.model.keys_in_job
+    size = re.search(r", at size=(\w+) and method=\w+$", str(description.get("trained_on")))
+    return {in_job[key]: fixed[key] for key in fixed.keys() & in_job.keys()}, {"size": size[1]} if size else {}
+
+
+def _with_presets(detector: AnyDetector, chosen: Flat, configs: Sequence[Path], fixed: Flat) -> JobSettings:
     size, method = (_preset(detector, axis, chosen.get(axis), configs) for axis in AXES)
     site = _site_profile(detector.Job, str(chosen.get("cluster", "auto")), configs)
-    job = build(detector.Job, _layered(size | method, site, chosen))
+    job = build(detector.Job, _layered(size | method, fixed, site, chosen))
     # A profile serves every job, so the stages of all detectors count. Only a miss is worth importing those.
     if (unknown := job.resources.keys() - Stage.names()) and foreign_keys(detector.Job):
         for name in unknown - Stage.names():
@@ -166,7 +184,11 @@ def load_variants(job: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
             raise UserError(f"{clash.pop()} cannot be swept, as the variant '{name}' sets it.")
         chosen = _layered(chosen, check_keys(schema, own, f"{path}, variant '{name}'"))
         for label, values in sweep.variants(axes, len(named)).items():
-            job_settings = _with_presets(detector, _layered(chosen, values), _config_folders(path))
+            asked, configs = _layered(chosen, values), _config_folders(path)
+            fixed, size = _fixed_by_model(job_settings := _with_presets(detector, asked, configs, {}))
+            if fixed:
+                is_given = "size" in {*own, *values, *(override.partition("=")[0] for override in overrides)}
+                job_settings = _with_presets(detector, asked if is_given else asked | size, configs, fixed)
             found[",".join(filter(None, [name, label]))] = job_settings
     return found
 
@@ -183,10 +205,10 @@ def init(folder: Path) -> tuple[int, list[Path]]:
     written, kept = 0, []
     for name in ("jobs", "configs"):
         for file in sorted(bundled(name).rglob("*.yaml")):
-            if not (target := folder / name / file.relative_to(bundled(name))).exists():
+            if not (target := folder / name / file.relative_to(bundled(name))).exists(follow_symlinks=False):
                 with replacing(target) as draft:
                     shutil.copyfile(file, draft)
                 written += 1
-            elif target.read_bytes() != file.read_bytes():
+            elif not target.is_file() or target.read_bytes() != file.read_bytes():
                 kept.append(target)
     return written, kept

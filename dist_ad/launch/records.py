@@ -1,6 +1,7 @@
 """What the latest launch of a run has recorded about itself: who runs each unit, how far it is, and why it failed."""
 
 import os
+import re
 import signal
 import socket
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from dist_ad.files import read_json, remove, write_json
 from dist_ad.launch import queue
 
 LOCK_PATIENCE_SECONDS = 2
+_RECORD = re.compile(r"launch\.json|cancelled|\.(meeting|draft)-.*|.*-[0-9a-f]{12}\.\w+")
 
 
 def slurm_logs(root: Path) -> Path:
@@ -41,7 +43,9 @@ class Records:
         try:
             if live := self.live_jobs():
                 raise UserError(f"{self.root} is in use by SLURM job {', '.join(live)}. {advice}")
-            remove(self.folder)
+            for path in self.folder.glob("*"):
+                if _RECORD.fullmatch(path.name):
+                    remove(path)
             self.save_jobs("", {})
             yield
         finally:

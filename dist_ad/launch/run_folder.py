@@ -16,6 +16,7 @@ from dist_ad.config.execution import Execution
 from dist_ad.config.layers import build, flatten
 from dist_ad.errors import UserError
 from dist_ad.files import digest, digest_path, read_json, remove, remove_drafts, replacing, write_json
+from dist_ad.keeping import OUTDATED, free_name, keep_users_work
 from dist_ad.pipeline import registry
 from dist_ad.pipeline.detector import JobSettings
 from dist_ad.pipeline.job import stages
@@ -29,6 +30,9 @@ LINKED = ("detections",)
 
 
 def _link(link: Path, target: Path) -> None:
+    # As in a copy of the run that followed its links.
+    if not link.is_symlink():
+        set_aside(link)
     with replacing(link) as draft:
         draft.symlink_to(os.path.relpath(target, link.parent))
 
@@ -38,9 +42,9 @@ def set_aside(result: Path) -> None:
     if result.is_symlink():
         result.unlink()
     elif result.exists():
-        kept = result.parent / "earlier" / f"{digest_path(result)[:8]}-{result.name}"
-        kept.parent.mkdir(exist_ok=True)
-        remove(result) if kept.exists() else result.rename(kept)
+        kept = result.parent / "earlier" / f"{(content := digest_path(result))[:8]}-{result.name}"
+        is_there = kept.exists() and digest_path(kept) == content
+        remove(result) if is_there else result.rename(free_name(kept.parent, kept.name))
 
 
 @dataclass(frozen=True)
@@ -111,11 +115,20 @@ class RunFolder:
         folders = out, checkpoints, tensorboard, out.parent
         return StageContext(stage.name, self.execution, inputs, *folders, self.contents)
 
+    def keep_edited_outputs(self, stage: PlannedStage) -> None:
+        """A finished stage that has lost an output writes them all again. Results look after their own edits."""
+        if (done := self.context(stage).out / DONE).is_file():
+            for name, content in read_json(done)["outputs"].items():
+                path = done.with_name(name)
+                if name not in LINKED and path.exists() and not path.is_symlink() and digest_path(path) != content:
+                    keep_users_work(path)
+
     def finish(self, stage: PlannedStage, seconds: float) -> None:
         out = self.context(stage).out
         remove_drafts(out)
         # What a link leads to is not this stage's work; only its presence is checked.
-        outputs = {p.name: "link" if p.is_symlink() else digest_path(p) for p in out.iterdir() if p.name != DONE}
+        made = (path for path in out.iterdir() if path.name not in (DONE, OUTDATED))
+        outputs = {path.name: "link" if path.is_symlink() else digest_path(path) for path in made}
         record = {"key": stage.key, "inputs": self._inputs(stage), "outputs": outputs, "seconds": seconds}
         write_json(out / DONE, record)
 

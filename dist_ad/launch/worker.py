@@ -39,6 +39,9 @@ def run_unit(unit: Unit, title: str, world: "World") -> None:
         if world.gather(world.is_main and unit.is_done)[0]:
             log.info(f"{title}: already finished")
         else:
+            if world.is_main:
+                run.keep_edited_outputs(stage)
+            world.barrier()
             started, interrupted = time.monotonic(), False
             try:
                 if stage.parallel or world.is_main:
@@ -92,8 +95,8 @@ def work(root: Path, units: Sequence[str] | None, on_stop: Callable[[bool], None
                 world.barrier()
                 _exit(EXIT_INTERRUPTED)
     except Exception as error:
-        expected = isinstance(error, UserError | OSError)
-        cause = explain(error) if isinstance(error, UserError | OSError) else f"{type(error).__name__}: {error}"
+        expected = isinstance(error, UserError | OSError | MemoryError)
+        cause = explain(error) if expected else f"{type(error).__name__}: {error}"
         if "out of memory" in cause:
             cause += " Lower training.micro_batch_size, or set runtime.activation_checkpointing=true."
         if records.record_failure(name, cause) or not expected:

@@ -113,7 +113,7 @@ class Calibration(Section):
 
 
 class PetModelSettings(ModelSettings):
-    fixed_by_weights: ClassVar[tuple[str, ...]] = (".shape", ".suv_scale")
+    fixed_by_weights: ClassVar[tuple[str, ...]] = (".shape", ".suv_scale", ".suv_ceiling", ".hu_limit")
     field_of_view: FieldOfView
     intensity: Intensity
     growing: Growing

@@ -25,6 +25,8 @@ class ModelSettings(Section):
 
     #: The endings of the keys that fix the weights' shapes or their inputs' meaning, and that `init_from` must match.
     fixed_by_weights: ClassVar[tuple[str, ...]] = ()
+    #: The job's key for any of those that it names otherwise.
+    keys_in_job: ClassVar[dict[str, str]] = {}
 
     def before_thresholds(self) -> Self:
         """With defaults for whatever changes no prediction, so that models which differ only there share that work."""

@@ -26,7 +26,7 @@ ABOUT = "checkpoint.json"
 
 
 def _saved(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-*"), reverse=True)
+    return sorted(folder.glob(f"step-{'[0-9]' * 9}"), reverse=True)
 
 
 def intact_checkpoints(folder: Path) -> Iterator[tuple[int, State]]:

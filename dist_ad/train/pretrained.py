@@ -12,6 +12,7 @@ from dist_ad.config.networks import Backbone, BackboneName
 from dist_ad.config.training import Lpips
 from dist_ad.errors import UserError
 from dist_ad.files import replacing
+from dist_ad.keeping import replacing_ours
 
 ALEXNET, VGG = "alexnet", "vgg16.tv_in1k"
 FOLDER_VARIABLE = "DIST_AD_WEIGHTS"
@@ -93,7 +94,7 @@ def fetch(names: Sequence[str], folder: Path | None) -> Iterator[Path]:
             failures.append(str(error))
             continue
         if folder:
-            with replacing(copy := folder / _file_name(name)) as draft:
+            with replacing_ours(copy := folder / _file_name(name)) as draft:
                 shutil.copyfile(path, draft)
         yield copy if folder else path
     if failures:

@@ -1,7 +1,7 @@
 """`pet_baseline`: the paper's autoencoders and f-AnoGAN, and a z-score map."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -22,6 +22,7 @@ BaselineName = Literal["dense_ae", "spatial_ae", "vae", "ssim_ae", "f_anogan", "
 
 class BaselineSettings(PetModelSettings):
     fixed_by_weights = (*PetModelSettings.fixed_by_weights, *BaselineNetwork.model_fields, "method", "with_ct")
+    keys_in_job: ClassVar = {"with_ct": "baseline.use_ct"}
     method: BaselineName
     baseline: BaselineNetwork
     with_ct: bool
