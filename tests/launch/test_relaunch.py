@@ -64,6 +64,7 @@ def test_a_raised_version_gives_a_stage_another_folder(run, monkeypatch):
     assert "shard" in to_do() and "phantoms" not in to_do()
 
 
+@pytest.mark.slow
 def test_a_relaunch_loses_nothing_that_a_user_made_or_edited(run):
     shutil.copytree(link := run / "detections", run / "copy"), link.unlink(), (run / "copy").rename(link)
     stage = only(run.glob("stages/shard-*"))

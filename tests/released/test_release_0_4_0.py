@@ -92,6 +92,7 @@ def test_a_half_trained_run_carries_on_from_its_checkpoint(old, name, stage, ste
     assert redone(dist_ad(*launch, f"variants={stage},vae", cwd=old)) == SCORING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pet", "oct"])
 def test_a_users_scans_are_listed_anew_and_not_trained_on_again(old, name):
     run, scans = old / name, only((old / name).glob("stages/phantoms-*/scans"))

@@ -71,6 +71,7 @@ def test_a_class_of_disease_is_a_label_through_stores_and_convert_and_a_mask_out
         assert labels == {folder.replace("/", "_"): own for folder, own in folders.items()} | {"tumour_e": "normal"}
 
 
+@pytest.mark.slow
 def test_a_manifests_class_counts_in_the_figures_and_changes_nothing_that_is_trained_on(tiny_run, tmp_path):
     for seed in range(4):
         scan = phantom(seed, 25, with_lesions=seed < 2)
