@@ -14,7 +14,8 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.networks.runtime import Device
 from dist_ad.oct.modality import OCT
 from dist_ad.oct.scan import BScan
-from dist_ad.oct.sources.files import check_shape, standardised
+from dist_ad.oct.sources.greys import standardised, without_colour
+from dist_ad.oct.sources.limits import check_shape
 from dist_ad.pet.modality import PET, PetResult
 from dist_ad.pet.scan import Scan, assemble
 from dist_ad.pet.sources.inputs import Images
@@ -87,10 +88,10 @@ class OctModel(_Model[BScan, OctResult]):
 
     def score(self, scan: BScan | np.ndarray | AnyPath) -> OctResult:
         if isinstance(scan, np.ndarray):
-            if scan.ndim != 2:
-                raise UserError(f"A B-scan is a 2D array, and this one is {scan.ndim}D.")
-            check_shape("The array", 1, *scan.shape)
-            scan = BScan(standardised([scan], "The array")[0])
+            if scan.ndim < 2 or scan.shape[2:] not in ((), (1,), (2,), (3,), (4,)):
+                raise UserError(f"A B-scan is a 2D array, with any colours last, and this one has shape {scan.shape}.")
+            check_shape("The array", 1, *scan.shape[:2])
+            scan = BScan(standardised([without_colour(scan, "The array")], "The array")[0])
         return super().score(scan)
 
 

@@ -48,7 +48,7 @@ def test_a_b_scan_gets_what_detect_wrote(tiny_oct_run):
             result.map, tifffile.imread(tiny_oct_run / "detections" / row["case"] / "anomaly.tif"), atol=1e-4
         )
     with pytest.raises(UserError, match="2D array"):
-        model.score(np.zeros((64, 64, 3)))
+        model.score(np.zeros((3, 64, 64)))
 
 
 def test_the_manuals_example_runs(tiny_run, tmp_path, monkeypatch, capsys):

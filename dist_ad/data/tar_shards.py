@@ -24,7 +24,7 @@ def index_path(tar: Path) -> Path:
     return tar.with_suffix(".index.json")
 
 
-def _encode(name: str, value: Any) -> tuple[str, Any]:
+def _encode(name: str, value: Any) -> tuple[str, bytes]:
     if name == RECORD:
         return name, json.dumps(value).encode()
     if isinstance(value, bytes):
@@ -32,7 +32,8 @@ def _encode(name: str, value: Any) -> tuple[str, Any]:
     if name.endswith(".png"):
         Image.fromarray(value).save(content := io.BytesIO(), "png", compress_level=1)
         return name, content.getvalue()
-    return f"{name}.npy", value
+    np.save(content := io.BytesIO(), value, allow_pickle=False)
+    return f"{name}.npy", content.getvalue()
 
 
 def _decode(name: str, content: io.BytesIO) -> np.ndarray:
@@ -45,14 +46,16 @@ def _decode(name: str, content: io.BytesIO) -> np.ndarray:
 
 def write_shard(tar: Path, samples: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
     """A sample's members are bytes, arrays, which are saved as PNG where the name says so, and perhaps a RECORD."""
-    from webdataset import TarWriter
-
     records = {}
-    with replacing(tar) as draft, draft.open("wb") as file, TarWriter(file, mtime=0) as writer:
+    # These are the bytes of WebDataset's own writer. That one imports torch, which alone maps 3 GB.
+    with replacing(tar) as draft, tarfile.open(draft, "w") as archive:
         for key, members in samples:
             # WebDataset ends a key at its first dot.
             safe_key = key.replace("%", "%25").replace(".", "%2E")
-            writer.write({"__key__": safe_key} | dict(_encode(*member) for member in members.items()))
+            for name, content in sorted(_encode(*member) for member in members.items()):
+                entry = tarfile.TarInfo(f"{safe_key}.{name}").replace(mode=0o444, uname="bigdata", gname="bigdata")
+                entry.size = len(content)
+                archive.addfile(entry, io.BytesIO(content))
             if RECORD in members:
                 records[safe_key] = members[RECORD]
     spans: dict[str, dict[str, tuple[int, int]]] = {}

@@ -68,8 +68,18 @@ def read_header(path: Path, tags: Sequence[str]) -> Dataset | None:
     return pydicom.dcmread(path, stop_before_pixels=True, specific_tags=list(tags), force=True)
 
 
+def has_burnt_in_text(header: Dataset) -> bool:
+    return str(header.get("BurnedInAnnotation")).strip().upper().startswith("Y")
+
+
 def read_dataset(path: Path) -> Dataset:
     dataset = pydicom.dcmread(path, force=True)
+    # Text may lie anywhere, even on the anatomy, so no way of erasing it is sure.
+    if has_burnt_in_text(dataset):
+        raise UserError(
+            f"{path} says that text is burnt into its pixels (BurnedInAnnotation), which may name the patient. "
+            "Export it without annotations, or erase the text and set that tag to NO."
+        )
     syntax = dataset.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian).value
     # GDCM, which pydicom would try first, can end the process on a damaged file. It is left with plain JPEG.
     if syntax in JPEG2000TransferSyntaxes or syntax in JPEGLSTransferSyntaxes:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from dist_ad.data.case import Label
 from dist_ad.data.manifest import Columns
+from dist_ad.oct.checks import CHECKS
 from dist_ad.oct.settings import Calibration, OctPhantoms
 from dist_ad.pipeline.detector import Detector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import Modality, Prediction, Recipe, Result
@@ -25,6 +26,7 @@ class Oct(Modality["OctCase", "BScan", Prediction, Result]):
     # A detector may find no retina in a B-scan, as at the ends of a volume.
     calibrates_on_the_rest = True
     compared = ("auroc", "f1", "accuracy", "threshold", "dice", "miou", "pixel_ap")
+    checks = CHECKS
 
     def discover(self, source: Path) -> list["OctCase"]:
         from dist_ad.oct.sources.discover import discover

@@ -1,6 +1,7 @@
 """What OCT predictors share, and the scoring of a B-scan against its reconstruction."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,9 +10,11 @@ from scipy import ndimage
 from skimage.metrics import structural_similarity
 from torch import Tensor, nn
 
+from dist_ad.oct.anatomy.cutout import Cutout, cut_out
 from dist_ad.oct.anatomy.roi import resize, square_view, white_border
 from dist_ad.oct.scan import Arrays, BScan
 from dist_ad.oct.settings import ReconstructionSettings
+from dist_ad.pipeline.competence import Readings
 from dist_ad.pipeline.modality import Prediction
 from dist_ad.pipeline.predictor import Options, Predictor
 
@@ -25,6 +28,18 @@ class OctPredictor[View, Output](Predictor[BScan, View, Output, Prediction]):
 
     def stack(self, arrays: Sequence[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.stack(arrays)[:, None]).to(self.device.place)
+
+    def part_to_score(self, scan: BScan) -> Cutout:
+        return cut_out(scan)
+
+    def inspect(self, scan: BScan, view: View) -> Readings:
+        return (scan if isinstance(scan, Cutout) else cut_out(scan)).readings()
+
+    def on_whole_scan(self, scan: BScan, part: BScan, prediction: Prediction) -> Prediction:
+        assert isinstance(part, Cutout)
+        values = np.zeros(scan.pixels.shape, prediction.map.dtype)
+        values[part.box] = prediction.map
+        return replace(prediction, map=values)
 
 
 class Reconstructing(OctPredictor[Arrays, np.ndarray]):

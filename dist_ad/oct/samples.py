@@ -13,6 +13,7 @@ from dist_ad.data.tar_shards import RECORD, TarShards, unwritten, write_shard
 from dist_ad.distributed import world
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, log, raise_for_failed_cases
+from dist_ad.oct.anatomy.cutout import cut_out
 from dist_ad.oct.modality import OCT
 from dist_ad.oct.scan import Arrays, BScan, OctCase
 from dist_ad.oct.store import SCANS_PER_TAR
@@ -27,7 +28,7 @@ MOST_WATCHED = 128
 def write_views(view: Callable[[BScan], Arrays], context: StageContext) -> None:
     def views(cases: Sequence[OctCase]) -> Iterator[tuple[str, dict[str, Any]]]:
         for case in cases:
-            scan = case.read()
+            scan = cut_out(case.read())
             try:
                 yield case.name, view(scan) | {RECORD: {"patient": pseudonym(case.patient)}}
             except UserError as error:

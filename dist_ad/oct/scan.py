@@ -8,8 +8,9 @@ import numpy as np
 from dist_ad.data.case import Case, Label
 from dist_ad.data.pseudonyms import pseudonym
 from dist_ad.data.stamps import Stamp
-from dist_ad.oct.sources.files import Spacing
 
+#: Down a B-scan, across it, and from one to the next, where that is known.
+Spacing = tuple[float, float, float | None]
 #: A B-scan as a detector's networks see it.
 Arrays = dict[str, np.ndarray]
 

@@ -14,6 +14,7 @@ from dist_ad.distributed import stop, world
 from dist_ad.distributed.threads import MOST_WORKERS, helpers
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.errors import Interrupted, OutOfMemory, UserError, log, within_memory
+from dist_ad.files import array_digest
 from dist_ad.networks.runtime import Device
 from dist_ad.pipeline.modality import Prediction
 from dist_ad.pipeline.model import Model
@@ -146,8 +147,10 @@ def detect(
     def save(case: Case[Any], scan: AnyScan, prediction: Prediction) -> None:
         results.save(case, scan, modality.verdict(scan, prediction, model.recipe))
 
-    def doubts_about(case: Case[Any]) -> str:
-        return modality.doubts(predictor.inspect(*predictor.prepared(case.read(False))), model.recipe)
+    def doubts_about(case: Case[Any], scored: str | None) -> str | None:
+        part, view = predictor.prepared(case.read(False))
+        is_same = scored in (None, array_digest(part.image))
+        return modality.doubts(predictor.inspect(part, view), model.recipe) if is_same else None
 
     with claimed(out, model.recipe, cases) if ranks.is_main else nullcontext():
         ranks.barrier()

@@ -171,7 +171,7 @@ class Results[C: Case[Any], S: AnyScan, R: Result](ABC):
     def _record(self, folder: Path) -> Record:
         return upgrade.record(read_json(folder / RESULT))
 
-    def holds(self, case: C, doubts_about: Callable[[C], str]) -> bool:
+    def holds(self, case: C, doubts_about: Callable[[C, str | None], str | None]) -> bool:
         """Raises if the case's folder holds anything but an earlier result for the same input."""
         if not (folder := self.root / case.name).exists():
             return False
@@ -181,7 +181,10 @@ class Results[C: Case[Any], S: AnyScan, R: Result](ABC):
         if (source := record["source"]) != case.source and record["image"] != array_digest(case.read(False).image):
             raise UserError(f"{folder} holds the result for another scan, {source}. Give another output folder.")
         if (is_current := case.has_stamp(record["stamp"]) and not case.problem) and record.pop("unchecked", False):
-            write_json(folder / RESULT, record | self._verdict(case, record["flagged"], doubts_about(case)))
+            # A picture that is now put right was scored as it stood.
+            if (doubts := doubts_about(case, record.get("image"))) is None:
+                return False
+            write_json(folder / RESULT, record | self._verdict(case, record["flagged"], doubts))
         return is_current
 
     def _scored(self) -> list[Record]:

@@ -20,6 +20,11 @@ def resize(image: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return resized > 0.5 if image.dtype == bool else resized
 
 
+def shrink(pixels: np.ndarray, shape: tuple[int, int], method: Resampling = Resampling.BOX) -> np.ndarray:
+    """By default the mean of each block. It stays in 8 bits, which is much the quickest."""
+    return np.asarray(Image.fromarray(pixels).resize(shape[::-1], method))
+
+
 def white_border(pixels: np.ndarray) -> np.ndarray:
     """The white regions that touch the edge, which exports leave where they shift or turn a scan."""
     white = pixels >= WHITE

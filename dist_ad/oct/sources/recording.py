@@ -14,8 +14,9 @@ from dist_ad.data.stamps import Stamp
 from dist_ad.distributed.threads import MOST_WORKERS
 from dist_ad.errors import UserError
 from dist_ad.files import digest
-from dist_ad.oct.scan import BScan, OctCase
-from dist_ad.oct.sources.files import META_IMAGES, PICTURES, Spacing, Stack, files_of, read_masks, read_scans
+from dist_ad.oct.scan import BScan, OctCase, Spacing
+from dist_ad.oct.sources.files import META_IMAGES, Stack, declares_burnt_in_text, files_of, read_masks, read_scans
+from dist_ad.oct.sources.pictures import PICTURES
 
 #: An image with no more grey levels than this is a mask.
 MOST_MASK_LEVELS = 8
@@ -54,7 +55,9 @@ class Recording:
         return [f"{self.name}-{frame:03d}" for frame in range(self.frames)] if self.frames > 1 else [self.name]
 
     def cases(self, patient: Patient) -> Iterator[OctCase]:
-        image = digest([(files := _stamp([self.path])).quick, self.spacing_mm, self.volume])
+        # Earlier releases stored such a file. With another stamp it is read again, and refused.
+        refusal = ["burnt-in text"] if not self.problem and declares_burnt_in_text(self.path) else []
+        image = digest([(files := _stamp([self.path])).quick, self.spacing_mm, self.volume, *refusal])
         mask = self.mask and (str(self.mask), patient.stamp.quick)
         annotations = digest([mask, patient.key, self.split, self.label, self.position])
         for frame, name in enumerate(self.case_names()):

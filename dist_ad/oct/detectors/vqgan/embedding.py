@@ -29,7 +29,7 @@ def embedding(model: Path, cases: Sequence[OctCase], runtime: Runtime) -> list[d
     predictor = Model(model).predictor.ready(device := Device.choose(runtime))
     encode = cast(Vqgan2d, predictor.vqgan).encode
     for case in stop.between(chosen):
-        image = torch.from_numpy(predictor.view(case.read())["image"]).to(device.place)
+        image = torch.from_numpy(predictor.prepared(case.read())[1]["image"]).to(device.place)
         with device.autocast():
             latents.append(F.normalize(encode(image[None, None] / 255).mean((2, 3))))
     layout = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), init="random", random_state=0)
