@@ -21,8 +21,8 @@ CHECKS = (
     Check(
         reading="flatness",
         complaint="Texture: {value:.0%} of what is bright has no grain, as in a drawing. The limit is {limit:.0%}.",
-        high=0.25,
-        above=0.25,
+        high=0.12,
+        above=0.12,
     ),
     Check(
         reading="gaps",
