@@ -57,7 +57,8 @@ class Scans[S: AnyScan](Mapping[str, S]):
 
 
 def _scans[S: AnyScan](modality: Modality[Any, S, Any, Any], source: AnyPath) -> Scans[S]:
-    return Scans({case.name: partial(case.read, needs_mask=False) for case in find_cases(modality, Path(source))})
+    cases = find_cases(modality, Path(source), needs_labels=False)
+    return Scans({case.name: partial(case.read, needs_mask=False) for case in cases})
 
 
 class _Model[S: AnyScan, R: Result]:

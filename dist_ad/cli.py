@@ -163,11 +163,28 @@ def shard(
     from dist_ad.pipeline.shard import find_cases, shard
 
     own, kind = Part.parse(part), registry.modality(modality)
-    failures = shard(kind, source, find_cases(kind, source), store, workers, own)
+    failures = shard(kind, source, find_cases(kind, source, part=own), store, workers, own)
     print(f"Quality page: {store / 'quality.html'}")
     raise_for_failed_cases(failures)
     count = len(kind.store(store).names())
     print(f"{count} case(s) are in {store}" if own.count == 1 else f"Part {own.index + 1} of {own.count} is done.")
+
+
+@app.command()
+def manifest(
+    modality: ModalityName,
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="A folder of scans, or a manifest.")],
+    table: Annotated[Path, typer.Argument(dir_okay=False, help="The CSV file to write.")],
+) -> None:
+    """Write what is understood of SRC as a manifest, to correct and to give in its place."""
+    from dist_ad.pipeline.shard import survey
+
+    if table.suffix.lower() != ".csv":
+        raise UserError(f"{table} must end in .csv.")
+    kind = registry.modality(modality)
+    if unused := survey(kind, source).write_manifest(table, ("image", "mask", *kind.columns.paths)):
+        print(f"Unused files: {unused}")
+    print(f"Manifest: {table}")
 
 
 @app.command()
@@ -196,7 +213,7 @@ def detect(model: ModelFolder, source: Source, out: Out, overrides: Overrides = 
     from dist_ad.pipeline.description import detector_of, read_description
     from dist_ad.pipeline.shard import find_cases
 
-    cases = find_cases(detector_of(read_description(model), model).modality, source)
+    cases = find_cases(detector_of(read_description(model), model).modality, source, needs_labels=False)
     with _on_all_ranks(out, overrides or []) as speaks:
         from dist_ad.pipeline.detect import detect
         from dist_ad.pipeline.model import Model

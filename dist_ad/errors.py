@@ -26,6 +26,10 @@ class OutOfMemory(UserError, MemoryError):
         return f"{self.args[0]} needs more memory than this process may use. Give it more, or make the input smaller."
 
 
+class NotRead(UserError):
+    """A whole file that holds no scan which we can read."""
+
+
 class Interrupted(Exception):
     """Work stopped on request, with everything so far saved."""
 

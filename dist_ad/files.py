@@ -9,7 +9,7 @@ import shutil
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -155,16 +155,23 @@ def digest_path(path: Path) -> str:
     return digest(contents)
 
 
-def walk(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+def _kind(entry: os.DirEntry[str]) -> tuple[bool, bool, bool]:
+    """Whether it is a file, a folder, or a link that leads nowhere. Only a link costs a system call."""
+    own = Path(entry) if entry.is_symlink() else entry
+    return own.is_file(), own.is_dir(), isinstance(own, Path) and not own.exists()
+
+
+def walk(root: Path, with_broken_links: bool = False) -> Iterator[tuple[Path, list[Path]]]:
     """Each folder under `root` with its files, in a fixed order. Links are followed and hidden names are skipped."""
 
     def visit(folder: Path, ancestors: frozenset[Path]) -> Iterator[tuple[Path, list[Path]]]:
         if (real := folder.resolve()) in ancestors:
             return
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-        yield folder, [entry for entry in entries if entry.is_file()]
-        for entry in filter(Path.is_dir, entries):
-            yield from visit(entry, ancestors | {real})
+        entries = sorted((own for own in os.scandir(folder) if own.name[0] != "."), key=lambda own: own.name)
+        kinds = [(Path(own), *_kind(own)) for own in entries]
+        yield folder, [path for path, is_file, _, is_broken in kinds if is_file or (is_broken and with_broken_links)]
+        for path in (path for path, _, is_folder, _ in kinds if is_folder):
+            yield from visit(path, ancestors | {real})
 
     return visit(root, frozenset())
 
@@ -173,13 +180,20 @@ def files_under(path: Path) -> list[Path]:
     return [file for _, own in walk(path) for file in own] if path.is_dir() else [path] if path.exists() else []
 
 
-def walk_inputs(root: Path) -> Iterator[tuple[Path, list[Path]]]:
+def _is_our_marker(file: Path) -> bool:
+    """Users have files of these names too."""
+    with suppress(OSError):
+        return bool(re.search(rb'"(format_version|zarr_format)"', file.read_bytes()))
+    return False
+
+
+def walk_inputs(root: Path, with_broken_links: bool = False) -> Iterator[tuple[Path, list[Path]]]:
     """Without the results and stores that lie among a user's scans."""
     ours = None
-    for folder, files in walk(root):
+    for folder, files in walk(root, with_broken_links):
         if ours and folder.is_relative_to(ours):
             continue
-        if any(file.name in OUR_MARKERS for file in files) and folder != root:
+        if any(_is_our_marker(file) for file in files if file.name in OUR_MARKERS) and folder != root:
             ours = folder
         else:
             yield folder, files

@@ -108,6 +108,9 @@ class Stage(ABC):
     def check(self) -> None:  # noqa: B027
         """Raises a UserError for anything that would stop the stage. It runs before the first stage starts."""
 
+    def preview(self) -> None:  # noqa: B027
+        """Says what it would work on, for a dry run."""
+
     @abstractmethod
     def run(self, context: StageContext) -> None: ...
 

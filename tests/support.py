@@ -133,3 +133,7 @@ def saved_steps(run, stage="pet_vqgan"):
 
 def maps(folder):
     return {path.parent.name: nibabel.load(path).get_fdata() for path in sorted(folder.glob("*/anomaly.nii.gz"))}
+
+
+def discover(source):
+    return find_cases(PET, source)

@@ -12,13 +12,13 @@ import pytest
 from isal import igzip
 
 from dist_ad.config.layers import parse_list, read_yaml
-from dist_ad.data.manifest import read_manifest
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError
 from dist_ad.imaging import volume
 from dist_ad.imaging.nifti import read_nifti
 from dist_ad.pet.modality import PET
 from dist_ad.pet.phantoms import phantom, write_scan
+from dist_ad.sources.manifest import read_manifest
 from tests.support import COMMAND
 
 CAP = 3_000_000_000

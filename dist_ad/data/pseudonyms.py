@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import re
 import secrets
 from functools import cache
 from pathlib import Path
@@ -53,6 +54,10 @@ def own_mark() -> str:
 def mark_of(key: str) -> str:
     """Tells whose secret made a key. It is empty for a plain digest."""
     return key.rpartition("-")[0]
+
+
+def is_pseudonym(text: str) -> bool:
+    return bool(re.fullmatch(rf"[0-9a-f]{{6}}-[0-9a-f]{{{DIGEST_LENGTH}}}", text))
 
 
 def pseudonym(key: str) -> str:

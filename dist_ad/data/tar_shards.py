@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import sys
 import tarfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ def index_path(tar: Path) -> Path:
     return tar.with_suffix(".index.json")
 
 
-def _encode(name: str, value: Any) -> tuple[str, bytes]:
+def _encode(name: str, value: Any) -> tuple[str, Any]:
     if name == RECORD:
         return name, json.dumps(value).encode()
     if isinstance(value, bytes):
@@ -32,8 +33,7 @@ def _encode(name: str, value: Any) -> tuple[str, bytes]:
     if name.endswith(".png"):
         Image.fromarray(value).save(content := io.BytesIO(), "png", compress_level=1)
         return name, content.getvalue()
-    np.save(content := io.BytesIO(), value, allow_pickle=False)
-    return f"{name}.npy", content.getvalue()
+    return f"{name}.npy", value
 
 
 def _decode(name: str, content: io.BytesIO) -> np.ndarray:
@@ -44,18 +44,26 @@ def _decode(name: str, content: io.BytesIO) -> np.ndarray:
     return np.load(content, allow_pickle=False)
 
 
+def load_writer() -> None:
+    """Before any thread needs it, and without the torch that it would import, which takes seconds and maps 3 GB."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import webdataset  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
 def write_shard(tar: Path, samples: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
     """A sample's members are bytes, arrays, which are saved as PNG where the name says so, and perhaps a RECORD."""
+    from webdataset import TarWriter
+
     records = {}
-    # These are the bytes of WebDataset's own writer. That one imports torch, which alone maps 3 GB.
-    with replacing(tar) as draft, tarfile.open(draft, "w") as archive:
+    with replacing(tar) as draft, draft.open("wb") as file, TarWriter(file, mtime=0) as writer:
         for key, members in samples:
             # WebDataset ends a key at its first dot.
             safe_key = key.replace("%", "%25").replace(".", "%2E")
-            for name, content in sorted(_encode(*member) for member in members.items()):
-                entry = tarfile.TarInfo(f"{safe_key}.{name}").replace(mode=0o444, uname="bigdata", gname="bigdata")
-                entry.size = len(content)
-                archive.addfile(entry, io.BytesIO(content))
+            writer.write({"__key__": safe_key} | dict(_encode(*member) for member in members.items()))
             if RECORD in members:
                 records[safe_key] = members[RECORD]
     spans: dict[str, dict[str, tuple[int, int]]] = {}

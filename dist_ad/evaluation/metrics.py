@@ -7,7 +7,7 @@ import numpy as np
 
 OF_OK_SCANS = {"auroc_of_ok_scans": "AUROC of the ok scans alone", "dice_of_ok_scans": "Dice of the ok scans alone"}
 CAVEATS = {
-    "unreliable_scans": "Unreliable scans, which count as wrong answers",
+    "unreliable_scans": "Unreliable scans, which count as wrong answers, and in the AUROC by their scores",
     "failed_scans": "Failed scans, which count as wrong answers",
     "repeated_scans": "Second copies of an image, which do not count",
     "edited_masks": "Masks that were edited, and count as they now are",
@@ -30,10 +30,10 @@ def summary(metrics: Mapping[str, Any], titles: Mapping[str, str]) -> dict[str, 
 
 
 def as_counted(cases: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A case without a verdict counts as a wrong answer: with the wrong flag, and a score beyond all on that side."""
+    """A case without a verdict has the wrong flag. One without a score has one beyond all on the wrong side."""
     top = max((case["score"] or 0 for case in cases), default=0)
     wrong = {True: {"flagged": 0, "score": -1}, False: {"flagged": 1, "score": top + 1}}
-    return [case | wrong[case["abnormal"]] if case["flagged"] is None else case for case in cases]
+    return [case | {key: own for key, own in wrong[case["abnormal"]].items() if case[key] is None} for case in cases]
 
 
 def dice(mask: np.ndarray, truth: np.ndarray) -> float:

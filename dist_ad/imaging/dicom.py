@@ -4,16 +4,20 @@ import warnings
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from os.path import commonpath
 from pathlib import Path
+from typing import Any, BinaryIO, cast
 
 import pydicom
 from pydicom.dataset import Dataset
-from pydicom.misc import is_dicom
+from pydicom.filereader import read_partial
+from pydicom.tag import Tag
 from pydicom.uid import JPEG2000TransferSyntaxes, JPEGLSTransferSyntaxes
 
-from dist_ad.errors import UserError, log, reading
+from dist_ad.errors import UserError, reading
 from dist_ad.imaging import identity
+from dist_ad.imaging.archives import is_zip, members, on_disk, open_file
 from dist_ad.progress import Progress
 
 # Both quote odd values in their warnings, and those may be names or birth dates.
@@ -21,9 +25,10 @@ warnings.filterwarnings("ignore", module="pydicom|highdicom")
 
 MANY_FILES = 5000
 IMAGES, MASKS = ("PT", "CT"), ("RTSTRUCT", "SEG")
-_SERIES_TAGS = ["SeriesInstanceUID", "StudyInstanceUID", "SOPInstanceUID", "SOPClassUID", "FrameOfReferenceUID"]
-_SERIES_TAGS += [*identity.TAGS, "SeriesNumber", "SeriesDate", "StudyDate", "Modality", "ManufacturerModelName"]
-_SERIES_TAGS += ["ImageType", "SeriesType", "CorrectedImage", "AttenuationCorrected", "Units"]
+_IMAGE_TAGS = ["SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID", "Modality", "ImageType"]
+_SERIES_TAGS = [*_IMAGE_TAGS, "StudyInstanceUID", "FrameOfReferenceUID", "ImageOrientationPatient"]
+_SERIES_TAGS += [*identity.TAGS, "SeriesNumber", "SeriesDate", "StudyDate", "ManufacturerModelName"]
+_SERIES_TAGS += ["SeriesType", "CorrectedImage", "AttenuationCorrected", "Units"]
 _SERIES_TAGS += ["ReferencedSeriesSequence", "ReferencedFrameOfReferenceSequence"]
 #: The ManufacturerModelName of the files that we write.
 OUR_NAME = "dist_ad"
@@ -45,7 +50,7 @@ class Series:
     def uid(self) -> str:
         return str(self.header.SeriesInstanceUID)
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         return Path(commonpath({file.parent for file in self.files}))
 
@@ -57,15 +62,22 @@ class Series:
 
 def read_header(path: Path, tags: Sequence[str]) -> Dataset | None:
     """None for a file that is not DICOM, and is not named as if it were."""
-    has_preamble, named = is_dicom(path), path.suffix.lower() in (".dcm", ".ima")
-    if not has_preamble:
-        with path.open("rb") as file:
-            # Some systems leave out the preamble, and begin with the first group of tags.
-            if file.read(2) != b"\x08\x00":
-                if named:
-                    raise UserError(f"{path} is empty, or is not DICOM")
-                return None
-    return pydicom.dcmread(path, stop_before_pixels=True, specific_tags=list(tags), force=True)
+    wanted = _numbers(tuple(tags))
+    with open_file(path) as file:
+        start = file.read(132)
+        # Some systems leave out the preamble, and begin with the first group of tags.
+        if start[128:] != b"DICM" and start[:2] != b"\x08\x00":
+            if path.suffix.lower() in (".dcm", ".ima"):
+                raise UserError(f"{path} is empty, or is not DICOM")
+            return None
+        file.seek(0)
+        last = int(max(wanted))
+        return read_partial(cast(BinaryIO, file), lambda tag, *_: int(tag) > last, force=True, specific_tags=wanted)
+
+
+@cache
+def _numbers(keywords: tuple[str, ...]) -> list[Any]:
+    return [Tag(keyword) for keyword in keywords]
 
 
 def has_burnt_in_text(header: Dataset) -> bool:
@@ -73,7 +85,8 @@ def has_burnt_in_text(header: Dataset) -> bool:
 
 
 def read_dataset(path: Path) -> Dataset:
-    dataset = pydicom.dcmread(path, force=True)
+    with open_file(path) as file:
+        dataset = pydicom.dcmread(file, force=True)
     # Text may lie anywhere, even on the anatomy, so no way of erasing it is sure.
     if has_burnt_in_text(dataset):
         raise UserError(
@@ -98,11 +111,14 @@ def frame_headers(dataset: Dataset) -> Iterator[Dataset]:
         yield header
 
 
-def _is_wanted(header: Dataset) -> bool:
-    is_picture = str(header.get("SOPClassUID", "")).startswith(_SECONDARY_CAPTURE)
+def _why_unused(header: Dataset) -> str | None:
+    if (modality := header.get("Modality")) not in (*IMAGES, *MASKS):
+        return f"It is DICOM of the modality {str(modality)[:16]}." if modality else "It is DICOM that holds no image."
     lists = [header.get(keyword) or () for keyword in ("ImageType", "SeriesType")]
-    is_projection = any(kind in own for own in lists for kind in ("LOCALIZER", "MIP", "REPROJECTION", "SCREEN SAVE"))
-    return header.get("Modality") in (*IMAGES, *MASKS) and not is_picture and not is_projection
+    if any(kind in own for own in lists for kind in ("LOCALIZER", "MIP", "REPROJECTION")):
+        return "It is a localiser or a projection."
+    is_picture = str(header.get("SOPClassUID", "")).startswith(_SECONDARY_CAPTURE) or "SCREEN SAVE" in lists[0]
+    return "It is a screen capture." if is_picture else None
 
 
 def _counted(files: Sequence[Path]) -> Iterator[Path]:
@@ -115,25 +131,38 @@ def _counted(files: Sequence[Path]) -> Iterator[Path]:
             progress.advance()
 
 
-def find_series(files: Sequence[Path]) -> list[Series]:
-    """The PET and CT series among `files`, and each file of contours or segments. Second copies are left out."""
+def _unzipped(files: Sequence[Path], unused: dict[Path, str]) -> Iterator[Path]:
+    for path in files:
+        try:
+            yield from members(path) if is_zip(path) or on_disk(path) != path else [path]
+        except UserError as error:
+            unused[path] = str(error)
+
+
+def find_series(files: Sequence[Path]) -> tuple[list[Series], dict[Path, str]]:
+    """The PET and CT series among `files` and in zips, each file of contours or segments, and why DICOM is left out."""
     found: dict[tuple[str, str], Series] = {}
-    seen, copies = set(), []
-    for path in _counted(files):
+    seen, unused = set(), dict[Path, str]()
+    for path in _counted(list(_unzipped(files, unused))):
         try:
             with reading(path, "DICOM file"):
-                if not (header := read_header(path, _SERIES_TAGS)) or not _is_wanted(header):
+                if (header := read_header(path, _IMAGE_TAGS)) is None:
+                    continue
+                if reason := _why_unused(header):
+                    unused[path] = reason
                     continue
                 series, image = str(header.SeriesInstanceUID), str(header.get("SOPInstanceUID") or path)
+                key = series, image if header.Modality in MASKS else ""
+                # The rest of a header is the same throughout a series, and takes longer to read.
+                own = found.get(key) or Series(cast(Dataset, read_header(path, _SERIES_TAGS)))
+                if reason := None if own.files else _why_unused(own.header):
+                    found[key], unused[path] = own, reason
         except UserError as error:
-            log.warning(f"{error}; it is left out.")
+            unused[path] = str(error).replace(str(path), "It", 1)
             continue
         if (mark := hash((series, image))) in seen:
-            copies.append(path)
-            continue
-        seen.add(mark)
-        key = series, image if header.Modality in MASKS else ""
-        found.setdefault(key, Series(header)).files.append(path)
-    if copies:
-        log.warning(f"{len(copies)} file(s) are second copies of an image, such as {copies[0]}. They are left out.")
-    return list(found.values())
+            unused[path] = "It is a second copy of an image."
+        elif not reason:
+            seen.add(mark)
+            found.setdefault(key, own).files.append(path)
+    return [series for series in found.values() if series.files], unused

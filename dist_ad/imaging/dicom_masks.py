@@ -1,17 +1,19 @@
 """Lesion masks from RTSTRUCT and DICOM SEG."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from pydicom.dataset import Dataset
 
-from dist_ad.errors import UserError, reading
-from dist_ad.imaging.dicom import read_dataset
-from dist_ad.imaging.dicom_volume import LPS_TO_RAS
-from dist_ad.imaging.structures import UnclearMask, is_lesion
-from dist_ad.imaging.volume import Grid, Volume, check_size, transform
+from dist_ad.errors import reading
+from dist_ad.imaging.dicom import frame_headers, read_dataset
+from dist_ad.imaging.structures import UnclearMask, choose
+from dist_ad.imaging.volume import LPS_TO_RAS, Grid, Volume, check_size, transform
+
+#: A mask, and whether each structure is in it.
+Found = tuple[Volume, dict[str, bool]]
 
 #: How far a contour may lie from a slice, as a fraction of the slice spacing.
 PLANE_TOLERANCE = 0.25
@@ -32,20 +34,6 @@ def referenced_series(header: Dataset) -> set[str]:
     return {str(item.get("SeriesInstanceUID")) for item in (*header.get("ReferencedSeriesSequence", []), *items)}
 
 
-def _choose(path: Path, structures: Mapping[int, tuple[str, str]], wanted: Sequence[str]) -> list[int]:
-    """`structures` gives each number's name and kind."""
-    names = {number: name.strip().casefold() for number, (name, _) in structures.items()}
-    listed = ", ".join(name for name, _ in structures.values())
-    if wanted:
-        if missing := [name for name in wanted if name.casefold() not in names.values()]:
-            raise UserError(f"{path} has no structure named '{missing[0]}'. It has: {listed}.")
-        return [number for number, name in names.items() if name in map(str.casefold, wanted)]
-    said = {number: is_lesion(" ".join(words)) for number, words in structures.items()}
-    if not (chosen := [number for number, answer in said.items() if answer or (answer is None and len(said) == 1)]):
-        raise UnclearMask(f"Which structures in {path} are lesions: {listed}? Name them in a manifest's 'structures'.")
-    return chosen
-
-
 def _enclosed(corners: np.ndarray, shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Which voxels of a slice lie inside a contour or on it, and which lie on it."""
     from matplotlib.path import Path as Polygon
@@ -60,17 +48,22 @@ def _enclosed(corners: np.ndarray, shape: Sequence[int]) -> tuple[np.ndarray, np
     return inside, on_path
 
 
-def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
-    mask, to_voxels = np.zeros(grid.shape, bool), np.linalg.inv(grid.affine) @ LPS_TO_RAS
+def _nearest(planes: np.ndarray, heights: np.ndarray) -> np.ndarray:
+    return abs(planes - heights[..., None]).argmin(-1)
+
+
+def _fill(contours: Sequence[Dataset], grid: Grid, planes: np.ndarray, path: Path) -> np.ndarray:
+    """On each of the slices that lie at `planes`."""
+    mask, to_voxels = np.zeros((*grid.shape[:2], len(planes)), bool), np.linalg.inv(grid.affine) @ LPS_TO_RAS
     by_plane = defaultdict(list)
     for contour in contours:
         if not (kind := str(contour.ContourGeometricType)).startswith("CLOSED"):
             continue
         points = transform(to_voxels, np.array(contour.ContourData, float).reshape(-1, 3))
-        plane = round(points[:, 2].mean())
-        if not 0 <= plane < grid.shape[2]:
+        if not 0 <= round(points[:, 2].mean()) < grid.shape[2]:
             continue
-        if abs(points[:, 2] - plane).max() > PLANE_TOLERANCE:
+        plane = int(_nearest(planes, np.array(points[:, 2].mean())))
+        if abs(points[:, 2] - planes[plane]).max() > PLANE_TOLERANCE:
             raise UnclearMask(f"The contours in {path} do not lie on the slices. Add the series they were drawn on.")
         by_plane[plane].append((kind.endswith("XOR"), points[:, :2]))
     for plane, own in by_plane.items():
@@ -85,15 +78,15 @@ def _fill(contours: Sequence[Dataset], grid: Grid, path: Path) -> np.ndarray:
     return mask
 
 
-def _read_contours(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[str]) -> tuple[Volume, dict[str, bool]]:
+def _read_contours(dataset: Dataset, path: Path, grid: Grid, planes: np.ndarray, wanted: Sequence[str]) -> Found:
     observations = dataset.get("RTROIObservationsSequence", [])
     kinds = {int(one.ReferencedROINumber): str(one.get("RTROIInterpretedType") or "") for one in observations}
     contours = {int(roi.ReferencedROINumber): roi.get("ContourSequence", []) for roi in dataset.ROIContourSequence}
     names = {int(roi.ROINumber): str(roi.ROIName) for roi in dataset.StructureSetROISequence}
     structures = {number: (name, kinds.get(number, "")) for number, name in names.items()}
-    chosen, mask = _choose(path, structures, wanted), np.zeros(grid.shape, bool)
+    chosen, mask = choose(path, structures, wanted, is_plan=True), np.zeros(grid.shape, bool)
     for number in chosen:
-        mask |= _fill(contours.get(number, []), grid, path)
+        mask |= _fill(contours.get(number, []), grid, planes, path)[..., _nearest(planes, np.arange(grid.shape[2]))]
     if not mask.any():
         # It would pass for a scan that is known to be normal.
         raise UnclearMask(f"No contour of {path} encloses a voxel of the scan. Do they belong together?")
@@ -109,7 +102,31 @@ def _state_spacing(dataset: Dataset, grid: Grid) -> None:
                 measures.SpacingBetweenSlices = round(float(grid.spacing_mm[2]), 6)
 
 
-def _read_segments(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[str]) -> tuple[Volume, dict[str, bool]]:
+def _on_its_slices(dataset: Dataset, chosen: Sequence[int], grid: Grid, planes: np.ndarray) -> Volume | None:
+    """For a SEG whose frames are the slices of its series, which need not be evenly spaced."""
+    frames, to_voxels = list(frame_headers(dataset)), np.linalg.inv(grid.affine) @ LPS_TO_RAS
+    corners = transform(to_voxels, np.array([frame.ImagePositionPatient for frame in frames], float))
+    steps = np.array(frames[0].ImageOrientationPatient, float).reshape(2, 3).T * np.array(frames[0].PixelSpacing)[::-1]
+    steps, slices = to_voxels[:3, :3] @ steps, _nearest(planes, corners[:, 2])
+    misses = corners[:, 2] - planes[slices], corners[:, :2] - corners[0, :2], steps[2] * [dataset.Columns, dataset.Rows]
+    thickness = float(frames[0].get("SpacingBetweenSlices") or frames[0].get("SliceThickness") or 0)
+    if (
+        max(abs(own).max() for own in misses) > PLANE_TOLERANCE
+        or thickness > 1.5 * grid.spacing_mm[2] * np.diff(planes).max()
+    ):
+        return None
+    mask = np.zeros((len(planes), dataset.Rows, dataset.Columns), bool)
+    for frame, at, values in zip(frames, slices, dataset.pixel_array.reshape(-1, *mask.shape[1:]), strict=True):
+        if dataset.SegmentationType == "LABELMAP":
+            mask[at] |= np.isin(values, chosen)
+        elif frame.ReferencedSegmentNumber in chosen:
+            mask[at] |= values >= dataset.get("MaximumFractionalValue", 1) / 2
+    placed = np.eye(4)
+    placed[:2, :2], placed[:2, 3] = steps[:2], corners[0, :2]
+    return Volume(mask[_nearest(planes, np.arange(grid.shape[2]))].T, grid.affine @ placed)
+
+
+def _read_segments(dataset: Dataset, path: Path, grid: Grid, planes: np.ndarray, wanted: Sequence[str]) -> Found:
     from highdicom.seg import Segmentation
 
     def kind(segment: Dataset) -> str:
@@ -118,18 +135,22 @@ def _read_segments(dataset: Dataset, path: Path, grid: Grid, wanted: Sequence[st
     check_size((dataset.Columns, dataset.Rows, int(dataset.get("NumberOfFrames") or 1)), path, bytes_each=2)
     segments = [segment for segment in dataset.SegmentSequence if segment.SegmentNumber]
     structures = {int(one.SegmentNumber): (str(one.SegmentLabel), kind(one)) for one in segments}
-    chosen = _choose(path, structures, wanted)
+    chosen = choose(path, structures, wanted)
+    taken = {name: number in chosen for number, (name, _) in structures.items()}
+    if mask := _on_its_slices(dataset, chosen, grid, planes):
+        return mask, taken
     _state_spacing(dataset, grid)
     # Apart, each segment would take a volume of its own.
     combined = dataset.SegmentationType != "FRACTIONAL"
     segmentation = Segmentation.from_dataset(dataset, copy=False)
     found = segmentation.get_volume(segment_numbers=chosen, combine_segments=combined, skip_overlap_checks=True)
     mask = Volume(np.asarray(found.array > 0 if combined else (found.array >= 0.5).any(-1)), LPS_TO_RAS @ found.affine)
-    return mask, {name: number in chosen for number, (name, _) in structures.items()}
+    return mask, taken
 
 
-def read_dicom_mask(path: Path, grid: Grid, wanted: Sequence[str] = ()) -> tuple[Volume, dict[str, bool]]:
-    """The mask, and whether each structure is in it. Contours are filled on `grid`, the one they were drawn on."""
+def read_dicom_mask(path: Path, grid: Grid, wanted: Sequence[str] = (), planes: np.ndarray | None = None) -> Found:
+    """`grid` is that of the series which it was drawn on, and `planes` say where that one's slices lie on it."""
+    planes = np.arange(grid.shape[2]) if planes is None else planes
     with reading(path, "RTSTRUCT or DICOM SEG"):
         dataset = read_dataset(path)
-        return (_read_segments if dataset.Modality == "SEG" else _read_contours)(dataset, path, grid, wanted)
+        return (_read_segments if dataset.Modality == "SEG" else _read_contours)(dataset, path, grid, planes, wanted)

@@ -14,9 +14,9 @@ from pydicom.sr.codedict import codes
 from dist_ad import __version__
 from dist_ad.errors import UserError
 from dist_ad.files import replacing
+from dist_ad.imaging.archives import open_file
 from dist_ad.imaging.dicom import OUR_NAME, frame_headers
-from dist_ad.imaging.dicom_volume import LPS_TO_RAS
-from dist_ad.imaging.volume import Volume, transform
+from dist_ad.imaging.volume import LPS_TO_RAS, Volume, transform
 
 #: The standard requires these in these forms, and lets them be empty. Anonymisers remove them, or put in anything.
 MAY_BE_EMPTY = {
@@ -35,6 +35,11 @@ def _segment(number: int, label: str, origin: str) -> hd.seg.SegmentDescription:
     return hd.seg.SegmentDescription(
         number, label, category, codes.SCT.Lesion, origin, None if origin == "MANUAL" else method
     )
+
+
+def _header(path: Path) -> Dataset:
+    with open_file(path) as file:
+        return dcmread(file, stop_before_pixels=True, force=True)
 
 
 def _tidy(source: Dataset, measures: hd.PixelMeasuresSequence, orientation: Sequence[float]) -> None:
@@ -63,7 +68,7 @@ def is_as_written(path: Path) -> bool:
 
 def write_seg(path: Path, lesions: Volume, segments: Mapping[str, str], series: Sequence[Path], model: str) -> None:
     """`lesions` is on the series' own grid, and numbers `segments` from 1. Those say by label how each was drawn."""
-    sources, folder = [dcmread(file, stop_before_pixels=True, force=True) for file in series], series[0].parent
+    sources, folder = list(map(_header, series)), series[0].parent
     if sources[1:] and "PerFrameFunctionalGroupsSequence" in sources[0]:
         raise UserError(f"The series in {folder} is in several multi-frame files, and a SEG can be made for one alone.")
     for key in ("FrameOfReferenceUID", "StudyInstanceUID", "SOPInstanceUID"):

@@ -1,6 +1,7 @@
 """Whether two DICOM headers are of one patient. No message quotes them, since messages reach stores and reports."""
 
 import re
+from collections.abc import Mapping
 
 from pydicom.dataset import Dataset
 
@@ -13,9 +14,14 @@ _NOBODY = re.compile(
 EARLIEST_SCAN = "19700102"
 
 
-def _identifying(header: Dataset, keyword: str) -> str:
+def _identifying(header: Dataset | Mapping[str, object], keyword: str) -> str:
     text = re.sub(r"[\W_]+", "", str(header.get(keyword) or "")).casefold()[:64]
     return "" if _NOBODY.fullmatch(text) else text.lstrip("0")
+
+
+def patient_id(header: Dataset | Mapping[str, object]) -> str | None:
+    """None where it is an anonymiser's, which all patients share."""
+    return str(header.get("PatientID")) if _identifying(header, "PatientID") else None
 
 
 def _date(header: Dataset) -> str:

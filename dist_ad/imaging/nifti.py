@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 
 from dist_ad.errors import UserError
-from dist_ad.imaging.volume import Volume, check_size
+from dist_ad.imaging.volume import Grid, Volume, check_size
 
 DAMAGED = (ImageFileError, HeaderDataError, EOFError, zlib.error, cast(type[Exception], isal_zlib.error))
 MOST_GZIP_RATIO = 1032
@@ -46,21 +47,36 @@ def _voxels(path: Path, proxy: Any, as_stored: bool) -> np.ndarray:
     return voxels if stays else voxels.astype(np.float32, copy=False)
 
 
+def _other_form(header: Any, grid: Grid, unit_mm: float) -> np.ndarray | None:
+    """The qform, if it lies elsewhere than the sform. It cannot express a shear, and then says nothing."""
+    directions = grid.affine[:3, :3] / grid.spacing_mm
+    if not (
+        header["sform_code"] and header["qform_code"] and np.allclose(directions.T @ directions, np.eye(3), 0, 1e-3)
+    ):
+        return None
+    with suppress(ValueError, HeaderDataError):
+        other = Grid(grid.shape, np.diag([unit_mm] * 3 + [1]) @ header.get_qform())
+        return other.affine if abs(other.corners_mm - grid.corners_mm).max() > grid.spacing_mm.min() / 2 else None
+    return None
+
+
 def read_nifti(path: Path, as_stored: bool = False) -> Volume:
     """As float32, unless `as_stored` lets small integers stay."""
     try:
         image = cast(nib.Nifti1Image, nib.load(path))
         shape = image.shape
         if len(shape) < 3 or any(side != 1 for side in shape[3:]):
-            raise UserError(f"{path} has shape {shape}, and one 3D volume is needed.")
+            advice = " Of a dynamic study, give one late frame or a sum of such frames." * (len(shape) == 4)
+            raise UserError(f"{path} has shape {shape}, and one 3D volume is needed.{advice}")
         check_size(shape, path)
         if not (image.header["sform_code"] or image.header["qform_code"]):
             raise UserError(f"{path} states no orientation, so left and right are unknown. Set its sform or qform.")
         affine = np.array(image.affine, float)
-        affine[:3] *= MM_PER_UNIT.get(int(image.header["xyzt_units"]) & 7, 1)
+        affine[:3] *= (unit_mm := MM_PER_UNIT.get(int(image.header["xyzt_units"]) & 7, 1))
         if not np.isfinite(affine).all() or abs(np.linalg.det(affine)) < 1e-9:
             raise UserError(f"{path} has an affine that cannot be inverted.")
-        return Volume(_voxels(path, image.dataobj, as_stored).reshape(shape[:3], order="F"), affine)
+        voxels = _voxels(path, image.dataobj, as_stored).reshape(shape[:3], order="F")
+        return Volume(voxels, affine, _other_form(image.header, Grid(voxels.shape, affine), unit_mm))
     except (OSError, ValueError, TypeError, *DAMAGED) as error:
         raise UserError(f"{path} is not a whole NIfTI file: {error}") from error
 

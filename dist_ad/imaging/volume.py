@@ -15,6 +15,7 @@ import psutil
 from dist_ad.errors import UserError
 
 MAX_VOXELS = 2**30
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 @cache
@@ -78,6 +79,8 @@ class Grid:
 class Volume:
     voxels: np.ndarray
     affine: np.ndarray
+    #: Where else its file says that it lies, as a NIfTI does whose qform and sform disagree.
+    other_affine: np.ndarray | None = None
 
     @property
     def grid(self) -> Grid:

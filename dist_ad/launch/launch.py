@@ -94,6 +94,8 @@ def launch(job: str, overrides: Sequence[str], dry_run: bool = False, wait: bool
     plan = Plan.of(Path(settings.run_dir), variants)
     on_slurm = queue.is_set_up() if settings.cluster == "auto" else settings.cluster != "local"
     if dry_run:
+        for unit in plan.units.values():
+            unit.runs[0].work(unit.stage).preview()
         _print_plan(plan, on_slurm)
         return 0
     _check(plan, on_slurm)

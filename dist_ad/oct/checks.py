@@ -1,6 +1,6 @@
 """The tests of whether a picture is one upright B-scan with a visible retina. See docs/competence-oct.md."""
 
-from dist_ad.pipeline.competence import Check
+from dist_ad.evaluation.competence import Check
 
 
 def _at_least(reading: str, low: float, below: float, finding: str, style: str = ".2f") -> Check:

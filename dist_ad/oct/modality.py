@@ -1,22 +1,25 @@
 """Retinal OCT as a Modality. Each method imports what it needs, so that a launch stays quick."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dist_ad.data.case import Label
-from dist_ad.data.manifest import Columns
 from dist_ad.oct.checks import CHECKS
 from dist_ad.oct.settings import Calibration, OctPhantoms
 from dist_ad.pipeline.detector import Detector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import Modality, Prediction, Recipe, Result
+from dist_ad.sources.manifest import Columns
+from dist_ad.sources.survey import Finding, Survey
 
 if TYPE_CHECKING:
     from dist_ad.oct.results import OctResults
     from dist_ad.oct.scan import BScan, OctCase
     from dist_ad.oct.store import BScanStore
 
-COLUMNS = Columns({"image": ("oct",), "volume": ("volumeid",), "axial_mm": (), "lateral_mm": (), "between_mm": ()})
+COLUMNS = Columns(
+    {"image": ("oct",), "volume": ("volumeid",), "position": (), "axial_mm": (), "lateral_mm": (), "between_mm": ()}
+)
 
 
 class Oct(Modality["OctCase", "BScan", Prediction, Result]):
@@ -28,10 +31,15 @@ class Oct(Modality["OctCase", "BScan", Prediction, Result]):
     compared = ("auroc", "f1", "accuracy", "threshold", "dice", "miou", "pixel_ap")
     checks = CHECKS
 
-    def discover(self, source: Path) -> list["OctCase"]:
-        from dist_ad.oct.sources.discover import discover
+    def survey(self, source: Path) -> Survey:
+        from dist_ad.oct.sources.discover import survey_of
 
-        return discover(source)
+        return survey_of(source)
+
+    def cases(self, findings: Sequence[Finding]) -> list["OctCase"]:
+        from dist_ad.oct.sources.discover import cases_of
+
+        return cases_of(findings)
 
     def files_of(self, path: Path) -> list[Path]:
         from dist_ad.oct.sources.files import files_of

@@ -10,11 +10,11 @@ from scipy import ndimage
 from skimage.metrics import structural_similarity
 from torch import Tensor, nn
 
+from dist_ad.evaluation.competence import Readings
 from dist_ad.oct.anatomy.cutout import Cutout, cut_out
 from dist_ad.oct.anatomy.roi import resize, square_view, white_border
 from dist_ad.oct.scan import Arrays, BScan
 from dist_ad.oct.settings import ReconstructionSettings
-from dist_ad.pipeline.competence import Readings
 from dist_ad.pipeline.modality import Prediction
 from dist_ad.pipeline.predictor import Options, Predictor
 

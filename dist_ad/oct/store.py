@@ -12,7 +12,7 @@ from dist_ad.data.ledger import NAME_IS_TAKEN, Ledger, Part, needs_marker
 from dist_ad.data.pseudonyms import mark_of, pseudonym
 from dist_ad.data.stamps import is_same
 from dist_ad.data.store import Store, Tile, content_of
-from dist_ad.data.tar_shards import RECORD, TarShards, index_path, write_shard
+from dist_ad.data.tar_shards import RECORD, TarShards, index_path, load_writer, write_shard
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, within_memory
 from dist_ad.files import TARS_MARKER, array_digest, check_format, digest, drafts_in, read_json, remove, write_json
@@ -122,6 +122,7 @@ class BScanStore(Store[OctCase]):
         self, cases: Sequence[OctCase], part: Part, workers: int | None, taken: Container[str] = ()
     ) -> tuple[Collection[str], dict[str, str]]:
         ledger, drafts, work, tried, failures = Ledger(self.root), drafts_in(self.root), {}, set(), {}
+        load_writer()
 
         def earlier(case: OctCase) -> dict[str, Any]:
             return self.record(case.name) if case.name in self else {}

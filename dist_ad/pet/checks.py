@@ -1,6 +1,6 @@
 """The tests that a PET/CT scan must pass to get a verdict. See docs/competence.md."""
 
-from dist_ad.pipeline.competence import Check
+from dist_ad.evaluation.competence import Check
 
 CHECKS = (
     Check(

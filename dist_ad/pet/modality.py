@@ -1,16 +1,17 @@
 """PET/CT as a Modality. Each method imports what it needs, so that a launch stays quick."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dist_ad.data.case import Label
-from dist_ad.data.manifest import Columns
 from dist_ad.pet.checks import CHECKS
 from dist_ad.pet.settings import Calibration, PetModelSettings, PetPhantoms
 from dist_ad.pipeline.detector import Detector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import Modality, Prediction, Recipe, Result
+from dist_ad.sources.manifest import Columns
+from dist_ad.sources.survey import Finding, Survey
 
 if TYPE_CHECKING:
     import numpy as np
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from dist_ad.pet.scan import PetCase, Scan
     from dist_ad.pet.store import ScanStore
 
-_NAMES = {"image": ("pet", "petpath", "suv"), "ct": ("ctpath",), "series": ("petseries",)}
+_NAMES = {"image": ("pet", "petpath", "petfile", "suv"), "ct": ("ctpath", "ctfile"), "series": ("petseries",)}
 _NAMES |= {"structures": ("structure", "roi", "rois"), "weight_kg": ("weight",)}
 _FURTHER = "ct_series", "height_m", "sex", "dose_mbq", "half_life_s", "injection_time", "suv_factor", "tracer"
 COLUMNS = Columns({**_NAMES, **dict.fromkeys(_FURTHER, ())}, paths=("ct",))
@@ -58,10 +59,20 @@ class Pet(Modality["PetCase", "Scan", PetPrediction, PetResult]):
     checks = CHECKS
     compared = ("dice", "best_dice_upper_bound", "auprc", "lesion_sensitivity", "false_alarms_per_scan", "auroc")
 
-    def discover(self, source: Path) -> list["PetCase"]:
-        from dist_ad.pet.sources.discover import discover
+    def survey(self, source: Path) -> Survey:
+        from dist_ad.pet.sources.discover import survey_of
 
-        return discover(source)
+        return survey_of(source)
+
+    def cases(self, findings: Sequence[Finding]) -> list["PetCase"]:
+        from dist_ad.pet.sources.discover import case_of
+
+        return list(map(case_of, findings))
+
+    def files_of(self, path: Path) -> list[Path]:
+        from dist_ad.imaging.volume_files import data_files
+
+        return [path, *data_files(path)]
 
     def store(self, root: Path, create: bool = False) -> "ScanStore":
         from dist_ad.pet.store import ScanStore

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_ad.config.section import NOT_IN_KEY
 from dist_ad.errors import UserError
+from dist_ad.evaluation.competence import Readings
 from dist_ad.pet.cohort import other_tracer
 from dist_ad.pet.modality import PetPrediction
 from dist_ad.pet.scan import BODY_SUV, Scan
@@ -19,7 +20,6 @@ from dist_ad.pet.space.registration import Fit, Sketch, register, sketch
 from dist_ad.pet.space.template import Template
 from dist_ad.pet.space.view import to_scan
 from dist_ad.pet.space.view import view as in_field_of_view
-from dist_ad.pipeline.competence import Readings
 from dist_ad.pipeline.predictor import Options, Predictor
 
 

@@ -22,6 +22,8 @@ BODY_SUV = 0.15
 #: No scan in SUV has one voxel in a thousand above this.
 IMPLAUSIBLE_SUV = 500
 HIGHEST_TYPICAL_SUV = 3
+#: A mask of lesions is smaller than the first, and has less aerated lung than the second.
+MOST_LESION_ML, MOST_AIR_ML, LUNG_HU = 20_000, 700, -600
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,14 @@ class PetCase(Case[Scan]):
 
     def label_given(self, has_lesions: bool | None) -> Label:
         """`has_lesions` is what its mask says, if it has one."""
-        return self.label if has_lesions is None else "lesions" if has_lesions else "normal"
+        if has_lesions is None:
+            return self.label
+        if self.label == ("normal" if has_lesions else "lesions"):
+            facts = ("normal", "marks lesions") if has_lesions else ("a disease", "is empty")
+            raise UserError(
+                "Its class is {}, and its mask {}. Correct its folder or label, or its mask.".format(*facts)
+            )
+        return "lesions" if has_lesions else "normal"
 
     def label_of(self, scan: Scan) -> Label:
         return self.label_given(None if scan.mask is None else bool(scan.mask.any()))
@@ -76,6 +85,20 @@ def check_images(images: Images) -> None:
         raise UserError("The CT holds neither air nor fat. It must be in Hounsfield units. Are the two swapped?")
 
 
+def _check_is_lesions(mask: np.ndarray, ct: np.ndarray | None, voxel_ml: float) -> None:
+    air_ml = 0 if ct is None else np.count_nonzero(ct[mask] < LUNG_HU) * voxel_ml
+    if (
+        mask.mean() > 0.75
+        or mask.sum() * voxel_ml > MOST_LESION_ML
+        or air_ml > max(MOST_AIR_ML, mask.sum() * voxel_ml / 10)
+    ):
+        raise UserError(
+            f"Its mask marks {mask.sum() * voxel_ml / 1000:.1f} litres, {mask.mean():.0%} of the scan, with "
+            f"{air_ml / 1000:.1f} of lung or air: that is anatomy, and not lesions. In a manifest, give the lesions' "
+            "values as 'structures', or put 'none' in 'mask'."
+        )
+
+
 def assemble(images: Images) -> Scan:
     """Check the images, and bring them onto the PET's grid."""
     check_images(images)
@@ -98,6 +121,7 @@ def assemble(images: Images) -> Scan:
         mask_voxels, given_ml = resample_mask(lesions, suv.grid), np.count_nonzero(lesions.voxels) * mask.grid.voxel_ml
         if given_ml and not mask_voxels.any():
             raise UserError("Nothing of the mask is left on the PET's grid. Do they belong together?")
+        _check_is_lesions(mask_voxels, ct_voxels, suv.grid.voxel_ml)
         if (kept_ml := np.count_nonzero(mask_voxels) * suv.grid.voxel_ml) < 0.7 * given_ml:
             warnings.append(f"Of the mask's {given_ml:.1f} ml, {kept_ml:.1f} are left on the PET's grid.")
     return Scan(suv, ct_voxels, mask_voxels, {**images.notes, "warnings": warnings})

@@ -21,9 +21,9 @@ from dist_ad.distributed import stop, world
 from dist_ad.distributed.threads import ahead, in_helpers
 from dist_ad.errors import Interrupted, UserError, list_cases, log, reading, refuse_or_skip
 from dist_ad.evaluation.calibration import odd_ones
+from dist_ad.evaluation.competence import Limits, Readings, learn, reason
 from dist_ad.files import digest, read_json, remove, remove_drafts, replacing, write_json
 from dist_ad.networks.runtime import Device
-from dist_ad.pipeline.competence import Limits, Readings, learn, reason
 from dist_ad.pipeline.description import check_is_free
 from dist_ad.pipeline.detect import predict_missing
 from dist_ad.pipeline.detector import ModelSettings

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from dist_ad.data.case import AnyScan, Case, Label
+from dist_ad.data.inputs import InputFinder
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError, log
 from dist_ad.evaluation.intervals import case_figures, precision_interval, with_numbered_patients
 from dist_ad.evaluation.metrics import PooledPrecision, as_counted, auroc, dice, mean
 from dist_ad.files import array_digest
-from dist_ad.pipeline.inputs import InputFinder
 from dist_ad.pipeline.modality import FAILED, OK, UNRELIABLE, AnyModality
 from dist_ad.pipeline.results import AnyResults, Record
 from dist_ad.progress import Progress

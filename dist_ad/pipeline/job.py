@@ -8,15 +8,16 @@ from typing import Any
 from dist_ad.config.data import PHANTOMS, Phantoms, origin_of
 from dist_ad.config.section import Section
 from dist_ad.data.listings import Listings
-from dist_ad.data.manifest import is_manifest, read_manifest
 from dist_ad.data.splits import Cohort
 from dist_ad.data.stamps import source_key
 from dist_ad.errors import UserError, log, refuse_or_skip
 from dist_ad.files import files_under, read_json, write_json
+from dist_ad.imaging.archives import on_disk
 from dist_ad.pipeline import registry, upgrade
 from dist_ad.pipeline.detector import AnyDetector, JobSettings, ModelSettings
 from dist_ad.pipeline.modality import AnyModality
 from dist_ad.pipeline.shard import find_cases, listed, stored
+from dist_ad.sources.manifest import is_manifest, read_manifest
 from dist_ad.stage import WEIGHTS, Contents, Stage, StageContext
 
 LISTINGS = TRAIN, VAL = "shard/train.json", "shard/val.json"
@@ -33,7 +34,7 @@ class Source:
 
     def _files(self) -> list[Path]:
         if is_manifest(self.path):
-            paths = {path for row in read_manifest(self.path, self.modality.columns) for path in row.paths()}
+            paths = {on_disk(path) for row in read_manifest(self.path, self.modality.columns) for path in row.paths()}
             return [self.path, *(file for path in paths for file in files_under(path))]
         if not self.path.is_dir():
             raise UserError(
@@ -69,6 +70,10 @@ class Shard(Stage):
     @property
     def needs(self) -> tuple[str, ...]:
         return () if self.source else ("phantoms/scans",)
+
+    def preview(self) -> None:
+        if self.source:
+            find_cases(self.modality, self.source.path)
 
     def check(self) -> None:
         """All that can be told from names and headers."""

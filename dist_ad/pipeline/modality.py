@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from dist_ad.config.section import Section
 from dist_ad.data.case import AnyScan, Case, Label
-from dist_ad.data.manifest import Columns
 from dist_ad.data.store import Store
 from dist_ad.errors import UserError
-from dist_ad.pipeline.competence import Check, Readings, reason
+from dist_ad.evaluation.competence import Check, Readings, reason
+from dist_ad.sources.manifest import Columns
+from dist_ad.sources.survey import Finding, Survey
 from dist_ad.stage import Contents
 
 if TYPE_CHECKING:
@@ -76,8 +77,11 @@ class Modality[C: Case[Any], S: AnyScan, P: Prediction, R: Result](ABC):
     checks: Sequence[Check] = ()
 
     @abstractmethod
-    def discover(self, source: Path) -> list[C]:
-        """The cases in a folder or a manifest."""
+    def survey(self, source: Path) -> Survey:
+        """What a folder or a manifest holds."""
+
+    @abstractmethod
+    def cases(self, findings: Sequence[Finding]) -> list[C]: ...
 
     def files_of(self, path: Path) -> list[Path]:
         """A source's file, and any others that it refers to."""

@@ -16,8 +16,8 @@ from dist_ad.config.section import NOT_IN_KEY, Section
 from dist_ad.data.case import AnyScan
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.errors import UserError
+from dist_ad.evaluation.competence import Readings
 from dist_ad.networks.runtime import PLAIN, Device
-from dist_ad.pipeline.competence import Readings
 from dist_ad.pipeline.modality import Prediction
 
 

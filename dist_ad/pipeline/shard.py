@@ -14,13 +14,16 @@ from dist_ad.data.case import Case
 from dist_ad.data.corrections import departures
 from dist_ad.data.ledger import WHOLE, Ledger, Part
 from dist_ad.data.listings import read_listing
-from dist_ad.data.stamps import mark_twins
+from dist_ad.data.stamps import mark_twins, source_key
 from dist_ad.data.store import Store, content_of
 from dist_ad.distributed.threads import for_each
 from dist_ad.errors import UserError, log
-from dist_ad.files import digest
+from dist_ad.files import digest, files_under
+from dist_ad.imaging.archives import on_disk
 from dist_ad.keeping import free_name, replacing_ours
 from dist_ad.pipeline.modality import AnyModality, Modality
+from dist_ad.sources.manifest import is_manifest, read_manifest
+from dist_ad.sources.survey import Survey, shared_by_tasks
 
 
 def _refused[C: Case[Any]](store: Store[C], was_stored: bool) -> list[C]:
@@ -33,12 +36,29 @@ def _refused[C: Case[Any]](store: Store[C], was_stored: bool) -> list[C]:
     ]
 
 
-def find_cases[C: Case[Any]](modality: Modality[C, Any, Any, Any], source: Path) -> list[C]:
-    """The cases in a store, a manifest or a folder."""
+def survey(modality: AnyModality, source: Path, part: Part = WHOLE) -> Survey:
+    """Of a folder or a manifest. It says what it has understood."""
     if not source.exists():
         raise UserError(f"There is no {source}. Give the folder that holds the scans, a manifest or a store.")
+    search = partial(modality.survey, source := Path(absolute(str(source))))
+    if part.count > 1:
+        rows = read_manifest(source, modality.columns) if is_manifest(source) else []
+        paths = {source, *(on_disk(path) for row in rows for path in row.paths())}
+        state = source_key(file for path in paths for file in files_under(path))
+        search = partial(shared_by_tasks, search, [modality.name, str(source)], state)
+    (found := search()).announce()
+    return found
+
+
+def find_cases[C: Case[Any]](
+    modality: Modality[C, Any, Any, Any], source: Path, needs_labels: bool = True, part: Part = WHOLE
+) -> list[C]:
+    """The cases in a store, a manifest or a folder."""
     if not (content := content_of(source)):
-        cases = modality.discover(Path(absolute(str(source))))
+        found = survey(modality, source, part)
+        if needs_labels:
+            found.check_is_settled()
+        cases = modality.cases(found.findings)
         mark_twins(stamp for case in cases for stamp in case.stamps())
         return cases
     if content != modality.store_content:

@@ -5,12 +5,12 @@ import pytest
 from PIL import Image, ImageDraw
 
 from dist_ad.bench.oct_pictures import CAPTION, SPOILED, other_pictures
+from dist_ad.evaluation.competence import learn, reason
 from dist_ad.oct.anatomy.cutout import cut_out
 from dist_ad.oct.anatomy.roi import shrink
 from dist_ad.oct.modality import OCT
 from dist_ad.oct.phantoms import phantom
 from dist_ad.oct.scan import BScan
-from dist_ad.pipeline.competence import learn, reason
 from dist_ad.pipeline.shard import find_cases
 from tests.support import shared
 

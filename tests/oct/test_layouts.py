@@ -10,8 +10,8 @@ from dist_ad.oct import store
 from dist_ad.oct.cohort import OctCohort
 from dist_ad.oct.modality import OCT
 from dist_ad.oct.settings import OctData
-from dist_ad.oct.sources.layout import places
 from dist_ad.pipeline.shard import find_cases
+from dist_ad.sources.places import places
 from tests.support import dist_ad, shard_oct, shared
 
 
@@ -60,7 +60,7 @@ def fill(root, *names, shape=(24, 32)):
     ],
 )
 def test_what_names_say(expected):
-    found = places("DME_2015", [Path(name) for name in expected])
+    found = places("DME_2015", [(Path(name).parent.parts, Path(name).stem) for name in expected])
     assert [(place.split, place.label, place.patient) for place in found] == list(expected.values())
 
 

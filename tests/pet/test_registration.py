@@ -15,10 +15,10 @@ from dist_ad.ops.warp import warp
 from dist_ad.pet.phantoms import phantom
 from dist_ad.pet.scan import BODY_SUV, Scan
 from dist_ad.pet.settings import FieldOfView
-from dist_ad.pet.sources.discover import discover
 from dist_ad.pet.space.registration import register, sketch
 from dist_ad.pet.space.template import Template
 from dist_ad.pet.space.view import to_scan, view
+from tests.support import discover
 
 FIELD = FieldOfView(shape=(32, 24, 64))
 SCAN = phantom(99, 12, with_lesions=True)

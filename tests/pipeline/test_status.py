@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from dist_ad.api import load_model
 from dist_ad.evaluation.calibration import by_specificity, odd_ones
+from dist_ad.evaluation.competence import Check, learn, reason
 from dist_ad.files import read_json, write_json
 from dist_ad.imaging.nifti import read_nifti, write_nifti
 from dist_ad.imaging.volume import Volume
@@ -20,7 +21,6 @@ from dist_ad.oct.phantoms import phantom
 from dist_ad.oct.settings import OctPhantoms
 from dist_ad.pet.modality import PET
 from dist_ad.pet.settings import PetPhantoms
-from dist_ad.pipeline.competence import Check, learn, reason
 from dist_ad.pipeline.shard import find_cases
 from tests.support import dist_ad, only, read_csv
 
@@ -67,7 +67,7 @@ def test_each_status_in_the_table_the_figures_the_report_and_the_api(given_scans
     assert "count as wrong answers" in dist_ad("evaluate", out, source).stdout
     metrics = read_json(out / "metrics.json")
     assert [metrics[key] for key in ("scans", "unreliable_scans", "failed_scans")] == [len(cases), 1, 1]
-    scores = {name: float(row["score"] or np.inf) for name, row in rows.items()} | {turned.name: -1, cut.name: 1e9}
+    scores = {name: float(row["score"] or np.inf) for name, row in rows.items()} | {cut.name: 1e9}
     # Only a mask says that a PET phantom is normal, and that of an unreadable one has no grid.
     labelled = [name for name in rows if modality is OCT or name != cut.name]
     assert metrics["auroc"] == pytest.approx(roc_auc_score(*([own[n] for n in labelled] for own in (abnormal, scores))))

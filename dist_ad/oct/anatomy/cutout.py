@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dist_ad.evaluation.competence import Readings, reason
 from dist_ad.oct.anatomy.looks import looks
 from dist_ad.oct.anatomy.panels import BLANK, Box, panels
 from dist_ad.oct.anatomy.roi import WHITE, shrink
 from dist_ad.oct.checks import CHECKS
 from dist_ad.oct.scan import BScan
-from dist_ad.pipeline.competence import Readings, reason
 
 #: Scanners shift a scan to align it, and leave a strip of up to these fractions of its height and of its width.
 WHITE_SHIFT, BLACK_SHIFT = (0.2, 0.1), (0.06, 0.06)

@@ -4,56 +4,92 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from dist_ad.data.manifest import Row, is_manifest, plain_id, read_manifest
-from dist_ad.errors import UserError, log
-from dist_ad.files import digest, safe_name, walk_inputs
+from dist_ad.errors import NotRead, UserError
+from dist_ad.files import digest, safe_name
 from dist_ad.oct.modality import COLUMNS
 from dist_ad.oct.scan import OctCase
-from dist_ad.oct.sources.files import Header, Spacing, files_of, read_header
-from dist_ad.oct.sources.layout import Place, pair_masks, places
+from dist_ad.oct.sources.files import Header, Spacing, files_of, read_header, stem_of
+from dist_ad.oct.sources.layout import pair_masks, volume_of
 from dist_ad.oct.sources.recording import Patient, Recording
+from dist_ad.sources.manifest import Row, is_manifest, read_manifest
+from dist_ad.sources.patients import patient_key
+from dist_ad.sources.places import Place, places
+from dist_ad.sources.survey import Finding, Survey
+
+SPACING_COLUMNS = ("axial_mm", "lateral_mm", "between_mm")
 
 
 def _header(path: Path) -> tuple[Header, str | None] | None:
     """With the reason that it cannot be read, if there is one. None for a file that holds no B-scans."""
     try:
         return (header, None) if (header := read_header(path)) else None
+    except NotRead:
+        raise
     except UserError as error:
         return Header(), str(error)
 
 
-def _report_classes(found: Sequence[Place]) -> None:
-    if counts := Counter((place.class_name, place.label) for place in found if place.class_name):
-        log.info(f"Classes: {', '.join(f'{name} ({label}, {n})' for (name, label), n in counts.most_common(12))}")
+def _places(top: str, files: Sequence[Path]) -> list[Place]:
+    return places(top, [(file.parent.parts, stem_of(file)) for file in files])
 
 
-def _in_folder(source: Path) -> Iterator[Recording]:
-    root = source if source.is_dir() else source.parent
+def _finding(
+    path: Path, name: str, header: Header, place: Place, mask: Path | None, problem: str | None, **more: Any
+) -> Finding:
+    """`more` is its volume, its position there, and any spacing."""
+    cells = {
+        "image": path,
+        "mask": mask,
+        "volume": more["volume"],
+        "position": more["volume"] and str(more["position"]),
+    }
+    cells |= zip(SPACING_COLUMNS, more.get("spacing_mm") or (), strict=False)
+    return Finding(
+        name=name,
+        patient=patient_key(header.patient or place.patient or name),
+        patient_name=None if header.patient else place.patient or name,
+        split=place.split,
+        label=place.label,
+        class_name=place.class_name,
+        scans=header.frames,
+        problem=problem,
+        question=place.question,
+        files=[str(own) for file in filter(None, (path, mask)) for own in files_of(file)],
+        cells={column: str(cell) if cell else None for column, cell in cells.items()},
+        details=more | {"parts": header.parts},
+    )
+
+
+def _in_folder(source: Path, survey: Survey) -> Iterator[Finding]:
+    root, files = (source, survey.files_in(source)) if source.is_dir() else (source.parent, [source])
     headers: dict[Path, tuple[Header, str | None]] = {}
-    for _, files in walk_inputs(root) if source.is_dir() else [(root, [source])]:
-        own = {path: found for path in files if (found := _header(path))}
-        # A Heidelberg export's pictures are read through its XML file.
-        parts = {part for path in own if path.suffix.lower() == ".xml" for part in files_of(path)[1:]}
-        headers |= {path.relative_to(root): found for path, found in own.items() if path not in parts}
-    scans, lone = pair_masks(list(headers))
-    if lone:
-        log.warning(f"{len(lone)} file(s) are named like masks and match no one scan, such as {root / lone[0]}.")
-    series = Counter(headers[file][0].series for file in scans)
+    for path in files:
+        try:
+            if found := _header(path):
+                headers[path] = found
+        except NotRead as error:
+            survey.pass_over([path], str(error))
+    # A Heidelberg export's pictures are read through its XML file.
+    parts = {part for path in headers if path.suffix.lower() == ".xml" for part in files_of(path)[1:]}
+    scans, lone = pair_masks([path.relative_to(root) for path in headers if path not in parts])
+    for file, reason in lone.items():
+        survey.pass_over(files_of(root / file), reason)
+    series = Counter(headers[root / file][0].series for file in scans)
     first_of_series: dict[str, Path] = {}
-    _report_classes(placed := places(root.name, list(scans)))
-    for (file, masks), place in zip(scans.items(), placed, strict=True):
-        header, problem = headers[file]
+    for (file, masks), place in zip(scans.items(), _places(root.name, list(scans)), strict=True):
+        header, problem = headers[root / file]
         if masks[1:]:
             problem = f"Both {root / masks[0]} and {root / masks[1]} could be its mask. Keep one, or use a manifest."
-        volume, position = (safe_name(place.volume), int(file.stem)) if place.volume else (None, 0)
+        volume, position = (safe_name(own), int(file.stem)) if (own := volume_of(root.name, file)) else (None, 0)
         if header.series and series[header.series] > 1:
             first = first_of_series.setdefault(header.series, file)
             volume, position = safe_name([*first.parent.parts, digest(header.series)[:8]]), header.position
-        name = safe_name([*file.parent.parts, file.stem if file.suffix[1:2].isalpha() else file.name])
-        patient, mask = header.patient or place.patient or file.as_posix(), root / masks[0] if masks else None
-        annotations = patient, place.split, place.label, volume, position, mask
-        yield Recording(root / file, name, header.frames, *annotations, None, problem)
+        name = safe_name([*file.parent.parts, stem_of(file) if file.suffix[1:2].isalpha() else file.name])
+        mask = root / masks[0] if masks else None
+        yield _finding(root / file, name, header, place, mask, problem, volume=volume, position=position)
+    survey.account_for(files, "B-scan")
 
 
 def _listed_spacing(row: Row) -> Spacing | None:
@@ -67,43 +103,72 @@ def _listed_spacing(row: Row) -> Spacing | None:
     return axial, lateral, between
 
 
-def _in_manifest(manifest: Path) -> Iterator[Recording]:
+def _listed_header(row: Row, path: Path) -> tuple[Header, str | None]:
+    if missing := next((listed for listed in row.paths() if not listed.is_file()), None):
+        return Header(), str(row.error(f"there is no file {missing}."))
+    try:
+        return _header(path) or (Header(), str(row.error(f"{path} holds no B-scans.")))
+    except NotRead as error:
+        return Header(), str(row.error(f"{path} is not read. {error}"))
+
+
+def _in_manifest(manifest: Path, _: Survey) -> Iterator[Finding]:
     """Where it has no column for the split or the label, the paths give them."""
     rows = read_manifest(manifest, COLUMNS, report=True)
     files, filled = [row.relative("image") for row in rows], {column for row in rows for column in row.cells}
     lines: dict[Path, int] = {}
     first_files: dict[object, Path] = {}
     positions: Counter[str | None] = Counter()
-    for row, file, place in zip(rows, files, places("", files), strict=True):
+    for row, file, place in zip(rows, files, _places("", files), strict=True):
         path = row.path("image") or manifest
         if lines.setdefault(path, row.line) != row.line:
             raise row.error(f"{path} is listed in row {lines[path]} too. Keep one.")
-        problem: str | None
-        if missing := next((listed for listed in row.paths() if not listed.is_file()), None):
-            header, problem = Header(), str(row.error(f"there is no file {missing}."))
-        else:
-            header, problem = _header(path) or (Header(), str(row.error(f"{path} holds no B-scans.")))
-        name = safe_name([row.cells["case"]] if "case" in row.cells else [*file.parent.parts, file.stem])
-        patient = row.patient or plain_id(header.patient or place.patient or "") or str(path)
+        header, problem = _listed_header(row, path)
+        header = replace(header, patient=None) if (patient := row.cells.get("patient")) else header
+        name = safe_name([row.cells["case"]] if "case" in row.cells else [*file.parent.parts, stem_of(file)])
         # Two patients may both have a volume called "left". A digest of their ids could be guessed.
-        mark = digest(first_files.setdefault((row.patient, row.cells.get("volume")), file).as_posix())[:8]
-        volume = safe_name([row.cells["volume"], mark]) if "volume" in row.cells else None
+        first = first_files.setdefault((patient and patient_key(patient), row.cells.get("volume")), file)
+        volume = safe_name([row.cells["volume"], digest(first.as_posix())[:8]]) if "volume" in row.cells else None
         positions[volume] += bool(volume)
-        split, label = row.split if "split" in filled else place.split, row.label if "label" in filled else place.label
-        mask, spacing = row.path("mask"), _listed_spacing(row)
-        annotations = patient, split, label, volume, positions[volume], mask
-        yield Recording(path, name, header.frames, *annotations, spacing, problem)
+        if not (position := row.cells.get("position", str(positions[volume]))).isdecimal():
+            raise row.error(f"the position '{position}' is not a whole number.")
+        more = {"volume": volume, "position": int(position), "spacing_mm": _listed_spacing(row)}
+        yield _finding(
+            path, name, header, row.place(place, filled), row.path("mask"), row.unresolved or problem, **more
+        )
 
 
-def discover(source: Path) -> list[OctCase]:
-    files = list((_in_manifest if is_manifest(source) else _in_folder)(source))
-    if not files:
-        raise UserError(f"{source} holds no B-scans: no JPEG, PNG, TIFF, MetaImage, OCT DICOM or Heidelberg file.")
-    uses = Counter(name.lower() for file in files for name in {file.name, *file.case_names()})
+def _recording(finding: Finding) -> Recording:
+    own, mask = finding.details, finding.cells["mask"]
+    about = {key: getattr(finding, key) for key in ("name", "patient", "split", "label", "problem")}
+    about |= {"volume": own["volume"], "position": own["position"], "parts": tuple(own["parts"])}
+    about |= {"mask": mask and Path(mask), "spacing_mm": tuple(own["spacing_mm"]) if own.get("spacing_mm") else None}
+    return Recording(path=Path(finding.files[0]), frames=finding.scans, **about)
+
+
+def survey_of(source: Path) -> Survey:
+    survey = Survey()
+    for finding in (_in_manifest if is_manifest(source) else _in_folder)(source, survey):
+        survey.findings.append(finding)
+    if not survey.findings:
+        unused = f"\n{survey.unused_text()}" if survey.unused else ""
+        raise UserError(f"{source} holds no B-scans: no picture, volume, OCT DICOM or scanner's file.{unused}")
+    names = [{name.lower() for name in (own.name, *_recording(own).case_names())} for own in survey.findings]
+    uses = Counter(name for own in names for name in own)
+    told_apart = (
+        replace(finding, name=f"{finding.name}-{digest(finding.files[0])[:8]}")
+        if any(uses[n] > 1 for n in own)
+        else finding
+        for finding, own in zip(survey.findings, names, strict=True)
+    )
+    survey.findings = sorted(told_apart, key=lambda finding: finding.name)
+    return survey
+
+
+def cases_of(findings: Sequence[Finding]) -> list[OctCase]:
+    files = list(map(_recording, findings))
     masks: dict[str, list[Path]] = defaultdict(list)
-    for number, file in enumerate(files):
+    for file in files:
         masks[file.patient] += [file.mask] if file.mask and not file.problem else []
-        if any(uses[name.lower()] > 1 for name in (file.name, *file.case_names())):
-            files[number] = replace(file, name=f"{file.name}-{digest(str(file.path))[:8]}")
-    patients = {name: Patient(name, own) for name, own in masks.items()}
-    return [case for file in sorted(files, key=lambda file: file.name) for case in file.cases(patients[file.patient])]
+    patients = {key: Patient(key, own) for key, own in masks.items()}
+    return [case for file in files for case in file.cases(patients[file.patient])]

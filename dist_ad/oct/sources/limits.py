@@ -1,5 +1,7 @@
 """The sizes of B-scans and volumes that are read. Headers are held to them before any pixel is decoded."""
 
+from pathlib import Path
+
 from dist_ad.errors import UserError
 
 SIDES = (16, 8192)
@@ -8,6 +10,14 @@ MOST_PIXELS = 10_000_000
 MOST_FRAMES = 8192
 #: Of one file, once decoded. A dense cube of 500 x 1536 x 500 pixels has 366 MiB.
 MOST_BYTES = 2**29
+#: An XML export, or a DICOM header, describes its B-scans in a few kilobytes each.
+MOST_METADATA_BYTES = 2**25
+
+
+def check_file_size(path: Path, most: int) -> None:
+    """For the formats whose reader takes in the whole file."""
+    if (size := path.stat().st_size) > most:
+        raise UserError(f"{path} has {size >> 20:,} MiB, and the limit is {most >> 20:,}. Export it in parts.")
 
 
 def check_frames(path: object, frames: int) -> None:

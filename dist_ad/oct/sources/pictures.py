@@ -1,4 +1,4 @@
-"""Reads JPEG, PNG, TIFF and BMP files as a viewer shows them."""
+"""Reads picture files as a viewer shows them."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,11 +14,13 @@ from PIL import ExifTags, Image, ImageMode, ImageOps, ImageSequence
 from dist_ad.errors import UserError
 from dist_ad.oct.sources.greys import without_colour
 from dist_ad.oct.sources.limits import MOST_FRAMES, MOST_PIXELS, check_frames, check_shape
+from dist_ad.oct.sources.masks import MOST_CLASSES, without_ringing
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 TIFFS = (".tif", ".tiff")
-PICTURES = (".jpg", ".jpeg", ".png", ".bmp", *TIFFS)
+PICTURES = (".jpg", ".jpeg", ".png", ".bmp", *TIFFS, ".jfif", ".jp2", ".j2k", ".webp", ".pgm", ".ppm", ".gif")
+FORMATS = ["jpeg", "png", "tiff", "bmp", "jpeg2000", "webp", "ppm", "gif"]
 
 
 class _Page(NamedTuple):
@@ -56,7 +58,7 @@ def _opened(path: Path) -> Iterator[Image.Image | tifffile.TiffFile]:
                     yield tiff
                     return
         try:
-            with Image.open(file, formats=["jpeg", "png", "tiff", "bmp"]) as image:
+            with Image.open(file, formats=FORMATS) as image:
                 yield image
         except Image.DecompressionBombError:
             raise UserError(f"{path} claims far more pixels than the {MOST_PIXELS:,} that a B-scan may have.") from None
@@ -74,7 +76,9 @@ def _pages(file: Image.Image | tifffile.TiffFile) -> Iterator[_Page]:
                 not page.is_reduced, page.imagelength, page.imagewidth, page.nbytes * page.samplesperpixel // page.size
             )
         return
-    for page in ImageSequence.Iterator(file) if file.format == "TIFF" else [file]:
+    # To seek a frame of a moving picture is to decode it, and all are of one size.
+    frames = getattr(file, "n_frames", 1) if file.format in ("GIF", "WEBP") else 1
+    for page in ImageSequence.Iterator(file) if file.format == "TIFF" else [file] * frames:
         is_reduced = file.format == "TIFF" and page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
         depth = 6 if _has_deep_colour(page) else np.dtype(ImageMode.getmode(page.mode).typestr).itemsize
         yield _Page(not is_reduced, page.height, page.width, depth)
@@ -87,7 +91,7 @@ def check_picture(path: Path, files: int = 1) -> int:
 
 
 def count_pages(path: Path) -> int:
-    return check_picture(path) if path.suffix.lower() in TIFFS else 1
+    return check_picture(path) if path.suffix.lower() in (*TIFFS, ".gif", ".webp") else 1
 
 
 def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
@@ -123,12 +127,15 @@ def _read_page(path: Path, file: Image.Image | tifffile.TiffFile, number: int, i
     if _has_deep_colour(file):
         return without_colour(_deep_colours(path, file), path, is_mask)
     page = ImageOps.exif_transpose(file)
-    if page.mode in ("L", "I", "F") or page.mode.startswith("I;16") or (is_mask and page.mode in ("P", "1")):
+    # A GIF's writer orders the palette as it likes.
+    has_classes = is_mask and page.mode in ("P", "1") and file.format != "GIF"
+    if page.mode in ("L", "I", "F") or page.mode.startswith("I;16") or has_classes:
         values = np.array(page)
     else:
         values = without_colour(np.array(page.convert("RGBA" if page.has_transparency_data else "RGB")), path, is_mask)
-    # JPEG rings round a mask's edges.
-    return values > values.max() / 2 if is_mask and file.format == "JPEG" else values
+    may_be_lossy = is_mask and file.format in ("WEBP", "JPEG2000")
+    is_lossy = file.format == "JPEG" or (may_be_lossy and len(np.unique(values)) > MOST_CLASSES)
+    return without_ringing(values) if is_mask and is_lossy else values
 
 
 def read_picture(path: Path, is_mask: bool) -> list[np.ndarray]:

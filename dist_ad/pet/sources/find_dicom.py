@@ -1,8 +1,9 @@
 """Pairs each attenuation-corrected PET series with its CT and its mask."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from dist_ad.imaging.dicom import MASKS, OUR_NAME, Series
 from dist_ad.imaging.dicom_masks import frames_of, referenced_series
@@ -12,8 +13,31 @@ from dist_ad.pet.sources.inputs import Inputs
 
 def is_corrected(pet: Series) -> bool:
     corrections = pet.header.get("CorrectedImage")
-    stated = pet.header.get("AttenuationCorrected") != "NO" and (not corrections or "ATTN" in corrections)
-    return stated and pet.header.get("Units") not in ("PROPCNTS", "PROPCPS")
+    return pet.header.get("AttenuationCorrected") != "NO" and (
+        "ATTN" in corrections if corrections else _is_calibrated(pet)
+    )
+
+
+def _is_calibrated(pet: Series) -> bool:
+    return pet.header.get("Units") not in ("PROPCNTS", "PROPCPS")
+
+
+def _preferring(series: Sequence[Series], *tests: Callable[[Series], object]) -> list[Series]:
+    """Each test narrows them down, unless it would leave none."""
+    return reduce(lambda left, test: list(filter(test, left)) or left, tests, list(series))
+
+
+def _is_axial(series: Series) -> bool:
+    directions = series.header.get("ImageOrientationPatient") or [0] * 6
+    return len(directions) == 6 and max(abs(directions[2]), abs(directions[5])) < 0.5
+
+
+def _is_not_reformatted(series: Series) -> bool:
+    return not {"REFORMATTED", "MPR"} & set(series.header.get("ImageType") or ())
+
+
+def choose_pet(series: Sequence[Series]) -> list[Series]:
+    return _preferring(list(filter(is_corrected, series)), _is_calibrated, _is_axial, _is_not_reformatted)
 
 
 def _by_folder(study: list[Series]) -> list[list[Series]]:
@@ -78,9 +102,11 @@ def with_mask(inputs: Inputs, masks: Sequence[Series], pet: Series | None, ct: S
 
 
 def choose_ct(cts: Sequence[Series], pet: Series) -> list[Series]:
-    """Those that were taken in the PET's own coordinates, if any were."""
+    """Those that were taken in the PET's own coordinates, if any were, and no reformat beside its original."""
     frame = pet.header.get("FrameOfReferenceUID")
-    return [ct for ct in cts if frame and ct.header.get("FrameOfReferenceUID") == frame] or list(cts)
+    return _preferring(
+        cts, lambda ct: frame and ct.header.get("FrameOfReferenceUID") == frame, _is_not_reformatted, _is_axial
+    )
 
 
 def stranger(pet: Series, ct: Series, is_listed: bool) -> str | None:
@@ -95,10 +121,23 @@ def stranger(pet: Series, ct: Series, is_listed: bool) -> str | None:
     )
 
 
-def pair(visit: Sequence[Series]) -> tuple[Series, Inputs, str | None]:
-    """The PET, all the files to read, and any problem."""
+def why_unused(series: Series) -> str:
+    if series.modality == "PT":
+        return (
+            "Its study has another PET that comes first."
+            if is_corrected(series)
+            else "It is not attenuation-corrected."
+        )
+    if series.modality == "CT":
+        return "No PET goes with this CT, or its PET has another that comes first."
+    is_ours = series.header.get("ManufacturerModelName") == OUR_NAME
+    return "It is dist_ad's own result." if is_ours else "It was drawn on no scan here, or another mask comes first."
+
+
+def pair(visit: Sequence[Series]) -> tuple[Series, Series | None, Inputs, str | None]:
+    """The PET, its CT, all the files to read, and any problem."""
     every_pet = [one for one in visit if one.modality == "PT"]
-    pets = list(filter(is_corrected, every_pet))
+    pets = choose_pet(every_pet)
     pet = (pets or every_pet)[0]
     cts = choose_ct([one for one in visit if one.modality == "CT"], pet)
     doubts = [stranger(pet, ct, is_listed=False) for ct in cts]
@@ -109,4 +148,4 @@ def pair(visit: Sequence[Series]) -> tuple[Series, Inputs, str | None]:
     if not pets:
         problem = f"The PET in {pet.folder} is not attenuation-corrected."
     ct = cts[0] if cts else None
-    return pet, with_mask(Inputs(pet.files, ct.files if ct else ()), same_frame(visit, pet, ct), pet, ct), problem
+    return pet, ct, with_mask(Inputs(pet.files, ct.files if ct else ()), same_frame(visit, pet, ct), pet, ct), problem

@@ -8,15 +8,18 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from dist_ad.data.manifest import Row
 from dist_ad.files import files_under
+from dist_ad.imaging.archives import exists
 from dist_ad.imaging.dicom import MASKS, Series, find_series
 from dist_ad.imaging.identity import contradiction
-from dist_ad.imaging.nifti import is_nifti
-from dist_ad.pet.sources.find_dicom import ambiguity, choose_ct, is_corrected, same_frame, stranger, visits, with_mask
-from dist_ad.pet.sources.find_nifti import nifti_scans
+from dist_ad.imaging.volume_files import is_volume_file
+from dist_ad.pet.sources.find_dicom import ambiguity, choose_ct, choose_pet, same_frame, stranger, visits, with_mask
+from dist_ad.pet.sources.find_volumes import pair_volumes, tracer_in_name
 from dist_ad.pet.sources.inputs import Inputs
+from dist_ad.pet.sources.sidecars import sidecars_of
 from dist_ad.pet.sources.tracers import tracer_name
+from dist_ad.sources.manifest import Row
+from dist_ad.sources.survey import Survey
 
 #: What each number can be. A value outside is in other units.
 RANGES = {"weight_kg": (0.3, 700), "height_m": (0.2, 2.8), "dose_mbq": (1, 5000)}
@@ -41,7 +44,7 @@ class Listing:
     """The DICOM series under a path, indexed, since many rows may name one folder."""
 
     def __init__(self, path: Path) -> None:
-        self.series = [] if is_nifti(path) else find_series(files_under(path))
+        self.series = [] if is_volume_file(path) else find_series(files_under(path) if path.is_dir() else [path])[0]
         self.visit_of = {one: visit for visit in visits(self.series) for one in visit}
         self._by_key = defaultdict(list)
         for one in self.series:
@@ -66,25 +69,25 @@ def _one(row: Row, found: Sequence[Series], what: str, column: str, path: Path) 
     return found[0]
 
 
-def listed_inputs(row: Row, image: Path) -> tuple[Inputs, Series | None]:
+def listed_inputs(row: Row, image: Path) -> tuple[Inputs, Series | None, Series | None]:
     """A folder that is named as the image also supplies the CT and the mask, unless the row names those."""
-    if missing := next((path for path in row.paths() if not path.exists()), None):
+    if missing := next((path for path in row.paths() if not exists(path)), None):
         raise row.error(f"there is no {missing}.")
     listing, pet, ct = listing_of(image), None, None
     if pets := listing.chosen(row, "series", "PT"):
-        pet = _one(row, list(filter(is_corrected, pets)), "attenuation-corrected PET", "series", image)
+        pet = _one(row, choose_pet(pets), "attenuation-corrected PET", "series", image)
         inputs = Inputs(pet.files)
-    elif is_nifti(image):
-        inputs = Inputs([image])
+    elif is_volume_file(image):
+        inputs = Inputs([image], sidecars=sidecars_of(image), named_tracer=tracer_in_name(image))
     else:
-        found = list(nifti_scans([file for file in files_under(image) if is_nifti(file) and file.parent == image]))
-        if len(found) != 1 or found[0][2]:
-            raise row.error(found[0][2] or f"{image} holds several scans." if found else f"{image} holds no PET.")
-        inputs = found[0][1]
+        found = pair_volumes(image, list(filter(is_volume_file, files_under(image))), Survey())[0]
+        if len(found) != 1 or found[0].problem:
+            raise row.error(found[0].problem or f"{image} holds several scans." if found else f"{image} holds no PET.")
+        inputs = found[0].inputs
 
     path, visit = row.path("ct"), listing.visit_of[pet] if pet else []
-    if path and is_nifti(path):
-        inputs = replace(inputs, ct=[path])
+    if row.says_none("ct") or (path and is_volume_file(path)):
+        inputs = replace(inputs, ct=[path] if path else [])
     else:
         cts = listing_of(path or image).chosen(row, "ct_series", "CT")
         if not path and "ct_series" not in row.cells:
@@ -97,12 +100,15 @@ def listed_inputs(row: Row, image: Path) -> tuple[Inputs, Series | None]:
                 raise row.error(doubt)
             inputs = replace(inputs, ct=ct.files)
 
-    path = row.path("mask")
+    if row.says_none("mask"):
+        return replace(inputs, mask=None, mask_problem=None), pet, ct
+    if path := row.path("mask"):
+        inputs = replace(inputs, mask_problem=None)
     masks = [one for one in (listing_of(path).series if path else same_frame(visit, pet, ct)) if one.modality in MASKS]
-    if path and not masks and not is_nifti(path):
+    if path and not masks and not is_volume_file(path):
         raise row.error(f"{path} holds no RTSTRUCT or DICOM SEG.")
     if pet and masks and not same_frame(masks, pet, ct) and (cause := contradiction(pet.header, masks[0].header)):
         raise row.error(f"the mask {masks[0]} is not of the patient of the PET: {cause}.")
     inputs = replace(with_mask(replace(inputs, mask=path or inputs.mask), masks, pet, ct), mask_is_listed=bool(path))
     structures = [name.strip() for name in re.split(r"[,;|+]", row.cells.get("structures", "")) if name.strip()]
-    return replace(inputs, structures=structures), pet
+    return replace(inputs, structures=structures or inputs.structures), pet, ct

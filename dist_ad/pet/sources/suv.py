@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -22,6 +23,9 @@ LEAST_DOSE_BQ = 1e5
 MOST_WEIGHT_KG = 700
 #: More decay than this between injection and scan means that a date or time is wrong.
 MOST_HALF_LIVES = 10
+#: So many half-lives make a plausible wait. Where a day more would not, the clock alone tells the wait.
+USUAL_HALF_LIVES, DAY_S = 5, 86400
+UNDATED = datetime(1900, 1, 2).date()
 #: No static scan of a tracer that decays this slowly starts so soon after its injection.
 SLOW_HALF_LIFE_S, LEAST_UPTAKE_S = 1800, 120
 #: A manifest's columns, with the keyword that each stands for and the factor to that keyword's units.
@@ -51,6 +55,8 @@ class SuvConversion:
     #: One for each slice.
     factors: np.ndarray
     rule: str
+    #: From the injection to the scan.
+    minutes: float | None = None
 
 
 def _positive(header: Dataset, keyword: str) -> float:
@@ -71,6 +77,19 @@ def tracer_of(header: Dataset) -> str | None:
     codes = tracer.get("RadiopharmaceuticalCodeSequence", [])
     names = [tracer.get("Radiopharmaceutical"), *(code.get("CodeMeaning") for code in codes)]
     return identify(" ".join(map(str, filter(None, names))), float(tracer.get("RadionuclideHalfLife") or 0))
+
+
+def facts_in(header: Dataset) -> dict[str, Any]:
+    """For the quality page."""
+    with suppress(ValueError, TypeError):
+        weight, dose = float(header.get("PatientWeight") or 0), float(_tracer(header).get("RadionuclideTotalDose") or 0)
+        scanner = " ".join(str(header.get(keyword) or "") for keyword in ("Manufacturer", "ManufacturerModelName"))
+        return {
+            "weight_kg": weight,
+            "dose_mbq": dose / 1e6 if dose >= LEAST_DOSE_BQ else dose,
+            "scanner": scanner.strip(),
+        }
+    return {}
 
 
 def _weight_kg(header: Dataset) -> float:
@@ -95,10 +114,15 @@ def _date_time(text: str, header: Dataset) -> datetime:
 
 
 def _moment(header: Dataset, event: str) -> datetime:
-    date, time = header.get(f"{event}Date") or header.get("SeriesDate"), header.get(f"{event}Time")
-    if not (date and time):
-        raise UserError(f"SUV needs {event}Date and {event}Time, and one is missing.")
-    return datetime.combine(DA(date), TM(time))
+    dates = (str(header.get(f"{own}Date") or "") for own in (event, "Series", "Acquisition", "Study"))
+    date = next((date for date in dates if re.fullmatch(r"[12]\d{3}\.?(0[1-9]|1[012])\.?[0-3]\d", date)), None)
+    if not (time := header.get(f"{event}Time")):
+        raise UserError(f"SUV needs {event}Time, which is missing.")
+    moment = datetime.combine(DA(date) if date else UNDATED, TM(time))
+    if date or event == "Series" or not header.get("SeriesTime"):
+        return moment
+    # Without dates, an acquisition may have run past midnight.
+    return moment + timedelta(days=round((_moment(header, "Series") - moment) / timedelta(days=1)))
 
 
 def _mean_count_time(header: Dataset, decay_rate: float) -> datetime:
@@ -125,21 +149,31 @@ def _scan_start(headers: Sequence[Dataset], decay_rate: float) -> tuple[datetime
     return _mean_count_time(first, decay_rate) - timedelta(milliseconds=offset_ms), "the start, from frame times"
 
 
-def _seconds_since_injection(header: Dataset, moment: datetime) -> float:
+def _seconds_since_injection(header: Dataset, moment: datetime) -> tuple[float, bool]:
+    """And whether the dates had to be ignored, as anonymisers shift some and not others."""
     tracer = _tracer(header)
-    if re.match(r"\d{12}", text := str(tracer.get("RadiopharmaceuticalStartDateTime") or "")):
-        return (moment - _date_time(text, header)).total_seconds()
-    if text := tracer.get("RadiopharmaceuticalStartTime"):
-        # A time without a date is the last such time before the scan, which may be before midnight.
-        return (moment - datetime.combine(moment.date(), TM(text))).total_seconds() % 86400
-    raise UserError("SUV needs RadiopharmaceuticalStartDateTime or RadiopharmaceuticalStartTime; both are missing.")
+    half_life, text = float(tracer.RadionuclideHalfLife), str(tracer.get("RadiopharmaceuticalStartDateTime") or "")
+    if is_dated := bool(re.match(r"[12]\d{3}(0[1-9]|1[012])[0-3]\d{5}", text)):
+        seconds = (moment - _date_time(text, header)).total_seconds()
+    elif time := tracer.get("RadiopharmaceuticalStartTime") or re.sub(r"^\d{8}|[+-]\d{4}$", "", text):
+        seconds = (moment - datetime.combine(moment.date(), TM(time))).total_seconds()
+    else:
+        raise UserError("SUV needs RadiopharmaceuticalStartDateTime or RadiopharmaceuticalStartTime; both are missing.")
+    if is_dated and 0 <= seconds <= MOST_HALF_LIVES * half_life:
+        return seconds, False
+    if MOST_HALF_LIVES * half_life > DAY_S:
+        raise UserError("The date of the injection is missing or cannot be right, and this tracer lasts for days.")
+    if seconds % DAY_S > (USUAL_HALF_LIVES if is_dated else MOST_HALF_LIVES) * half_life:
+        hours = (seconds if is_dated else seconds % DAY_S) / 3600
+        raise UserError(f"The injection time lies {hours:.1f} hours before the scan, which cannot be.")
+    return seconds % DAY_S, is_dated or moment.year == UNDATED.year
 
 
 def _uptake_seconds(headers: Sequence[Dataset], start: datetime) -> float:
     """Until the first acquisition. A late frame of a dynamic study is corrected to a start at the injection."""
     timed = (header for header in headers if header.get("AcquisitionTime") and header.get("AcquisitionDate"))
     first = min((_moment(header, "Acquisition") for header in timed), default=start)
-    return _seconds_since_injection(headers[0], max(start, first))
+    return _seconds_since_injection(headers[0], max(start, first))[0]
 
 
 def _from_activity(headers: Sequence[Dataset]) -> SuvConversion:
@@ -159,14 +193,12 @@ def _from_activity(headers: Sequence[Dataset]) -> SuvConversion:
         moments, rule = [_mean_count_time(header, decay_rate) for header in headers], "each slice's own time"
     else:
         raise UserError(f"SUV needs DecayCorrection to be START, ADMIN or NONE, and it is {correction!r}.")
-    seconds = np.array([_seconds_since_injection(header, moment) for moment in moments])
-    if seconds.min() < 0 or seconds.max() > MOST_HALF_LIVES * half_life:
-        raise UserError(f"The injection time lies {seconds[0] / 3600:.1f} hours before the scan, which cannot be.")
-    if half_life > SLOW_HALF_LIFE_S and _uptake_seconds(headers, min(moments)) < LEAST_UPTAKE_S:
-        raise UserError(
-            "The injection time is that of the scan, so the SUV would be too low by the decay between them."
-        )
-    return SuvConversion(factor * np.exp(decay_rate * seconds), f"Bq/ml at {rule}")
+    seconds, by_clock = np.array([_seconds_since_injection(header, moment) for moment in moments]).T
+    waited = _uptake_seconds(headers, min(moments))
+    if half_life > SLOW_HALF_LIFE_S and waited < LEAST_UPTAKE_S:
+        raise UserError("The injection time is that of the scan, which would leave out the decay between them.")
+    rule += ", by clock times alone as its dates are broken" * bool(by_clock.any())
+    return SuvConversion(factor * np.exp(decay_rate * seconds), f"Bq/ml at {rule}", round(waited / 60, 1))
 
 
 def _normalising_mass_kg(header: Dataset, kind: str) -> float:
@@ -208,7 +240,7 @@ def _convert(headers: Sequence[Dataset]) -> SuvConversion:
             activity = _from_activity(headers)
             return SuvConversion(to_bqml * activity.factors, f"counts, by Philips' factor to {activity.rule}")
         raise UserError("SUV from counts needs Philips' scale factor (7053,1000) or (7053,1009); both are missing.")
-    raise UserError(f"There is no SUV for Units {units!r}. Use the attenuation-corrected series in BQML.")
+    raise UserError(f"There is no SUV for Units {units!r}, which are not calibrated. Use a series in BQML.")
 
 
 def _restate_times(header: Dataset) -> None:

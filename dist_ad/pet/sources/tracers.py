@@ -26,7 +26,9 @@ HALF_LIVES |= {"Cu-64": 45720, "Zr-89": 282280}
 
 def known_tracer(text: str) -> str | None:
     words = text.replace("_", " ").lower()
-    return next((name for name, pattern in SPELLINGS.items() if re.search(pattern, words)), None)
+    return next(
+        (name for name, pattern in SPELLINGS.items() if re.search(rf"{pattern}|\b{name.lower()}\b", words)), None
+    )
 
 
 def tracer_name(text: str) -> str:

@@ -22,11 +22,10 @@ from dist_ad.pet.modality import PET
 from dist_ad.pet.phantoms import phantom, write_scan
 from dist_ad.pet.scan import Scan
 from dist_ad.pet.sources.convert import convert
-from dist_ad.pet.sources.discover import discover
 from dist_ad.pet.sources.tracers import identify
 from dist_ad.pipeline.shard import find_cases
 from tests import dicom
-from tests.support import detect, dist_ad, only, shard_pet
+from tests.support import detect, discover, dist_ad, only, shard_pet
 
 SCAN = phantom(2, 25, with_lesions=True)
 CT = Volume(SCAN.ct, SCAN.suv.affine)
@@ -153,11 +152,11 @@ def test_a_choice_of_series_is_listed_and_a_manifest_makes_it(tmp_path):
     np.testing.assert_array_equal(scan.ct, SCAN.ct.clip(min=-1024))
 
 
-def test_an_unclear_mask_is_left_out_with_the_choices_unless_it_was_asked_for(tmp_path):
+def test_an_unclear_mask_stops_its_case_with_the_choices(tmp_path):
     pet = dicom.save(tmp_path / "in", dicom.slices(SCAN.suv, "PT"))
     dicom.save(tmp_path / "in", [dicom.structure_set(pet, CT.affine, {"a": [(1, 3, 1, 3, 5)], "b": [(4, 7, 4, 7, 9)]})])
-    scan = only(discover(tmp_path / "in")).read()
-    assert scan.mask is None and "are lesions: a, b? Name them" in scan.notes["warnings"][0]
+    with pytest.raises(UserError, match=r"are lesions: a, b\? Name them"):
+        only(discover(tmp_path / "in")).read()
     (tmp_path / "list.csv").write_text("image,mask\nin,in\n")
     assert "Which structures" in shard_pet(tmp_path / "list.csv", tmp_path / "store")["in"]
     (tmp_path / "list.csv").write_text("image,roi\nin,B\n")

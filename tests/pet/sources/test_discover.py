@@ -13,9 +13,8 @@ from dist_ad.imaging.volume import Volume
 from dist_ad.pet.modality import PET
 from dist_ad.pet.phantoms import phantom, write_scan
 from dist_ad.pet.scan import Scan
-from dist_ad.pet.sources.discover import discover
 from dist_ad.pipeline.shard import find_cases
-from tests.support import shard_pet
+from tests.support import discover, shard_pet
 
 SCAN = phantom(0, 25, with_lesions=True)
 

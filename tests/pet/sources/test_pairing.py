@@ -15,11 +15,10 @@ from dist_ad.pet.phantoms import phantom, write_scan
 from dist_ad.pet.scan import Scan
 from dist_ad.pet.settings import Calibration, Growing
 from dist_ad.pet.sources.convert import convert
-from dist_ad.pet.sources.discover import discover
 from dist_ad.pipeline.evaluate import evaluate
 from dist_ad.pipeline.shard import find_cases
 from tests import dicom
-from tests.support import detect, only, shard_pet, tiny_job
+from tests.support import detect, discover, only, shard_pet, tiny_job
 
 SCAN = phantom(2, 40, with_lesions=True)
 APART = {"StudyInstanceUID": "1.9", "FrameOfReferenceUID": "1.8"}
@@ -59,16 +58,15 @@ def test_a_ct_is_taken_or_left_or_refused_by_its_headers(tmp_path, both, ct, in_
             assert (case.problem, case.has_ct) == (None, expected)
 
 
-def test_a_class_of_disease_is_a_label_through_stores_and_convert_and_a_mask_outranks_it(tmp_path):
-    folders = {"lymphoma/a": "lesions", "abnormal/b": "lesions", "lymphoma/controls/c": "unknown", "d": "unknown"}
+def test_a_class_of_disease_is_a_label_through_stores_and_convert(tmp_path):
+    folders = {"lymphoma/a": "lesions", "abnormal/b": "lesions", "controls/c": "normal", "d": "unknown"}
     for folder in folders:
         write_scan(tmp_path / "in" / folder, Scan(SCAN.suv))
-    write_scan(tmp_path / "in/tumour/e", Scan(SCAN.suv, None, SCAN.mask & False))
     convert(tmp_path / "in", tmp_path / "converted", 1)
     for source in ("in", "converted"):
         shard_pet(tmp_path / source, store := tmp_path / f"{source}.store")
         labels = {case.name: case.label for case in find_cases(PET, store)}
-        assert labels == {folder.replace("/", "_"): own for folder, own in folders.items()} | {"tumour_e": "normal"}
+        assert labels == {folder.replace("/", "_"): own for folder, own in folders.items()}
 
 
 @pytest.mark.slow
@@ -78,7 +76,7 @@ def test_a_manifests_class_counts_in_the_figures_and_changes_nothing_that_is_tra
         write_scan(tmp_path / f"p{seed}", Scan(scan.suv, scan.ct))
     manifest, store, contents = tmp_path / "list.csv", tmp_path / "store", []
     for disease in ("unknown", "Non-Hodgkin lymphoma NOS"):
-        manifest.write_text(f"image,label\np0,{disease}\np1,{disease}\np2,normal\np3,No finding")
+        manifest.write_text(f"image,label\np0,{disease}\np1,{disease}\np2,normal\np3,pending")
         shard_pet(manifest, store)
         contents.append(PET.store(store).content_digest("p0"))
     cases = find_cases(PET, store)

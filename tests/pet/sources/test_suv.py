@@ -8,8 +8,8 @@ from pydicom.dataset import Dataset
 from dist_ad.errors import UserError
 from dist_ad.imaging.nifti import read_nifti
 from dist_ad.imaging.resample import resample_mask
-from dist_ad.pet.sources.discover import discover
 from dist_ad.pet.sources.suv import PHILIPS_BQML_FACTOR, PHILIPS_SUV_FACTOR, suv_conversion
+from tests.support import discover
 
 OBJECTS = "0_0 1_0 2_0 2_1 2_2 2_3 2_4 2_5 3_0 3_1 3_2 3_3 3_4 4_0 4_1 4_2 5_0"
 VENDORS = {

@@ -7,17 +7,18 @@ import os
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from unicodedata import normalize
 
-from dist_ad.data.case import Label
 from dist_ad.data.splits import SPLIT_WORDS
 from dist_ad.errors import UserError, log, reading
+from dist_ad.sources import labels
+from dist_ad.sources.places import Place
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx")
 MAX_BYTES = 256 << 20
@@ -28,16 +29,16 @@ MAX_ROWS_ABOVE_HEADER = 50
 
 #: Each column with its other names. Case, spaces and punctuation do not count.
 COLUMNS = {
-    "image": ("path", "file", "filename", "filepath", "imagepath", "scan"),
-    "mask": ("maskpath", "seg", "segmentation"),
+    "image": ("path", "file", "filename", "filepath", "imagepath", "imagefile", "scan"),
+    "mask": ("maskpath", "maskfile", "seg", "segmentation"),
     "case": ("caseid", "casename"),
     "patient": ("patientid", "subject", "subjectid"),
     "split": ("set", "subset"),
     "label": ("class", "diagnosis"),
+    "unresolved": (),
 }
-NORMAL_WORDS = ("normal", "healthy", "control", "good", "negative")
-UNKNOWN_WORDS = ("unknown", "unlabelled", "unlabeled", "unsorted", "unclassified", "ungraded", "ungradable")
-_MASK_FILE = re.compile(r"\.(nii|nii\.gz|dcm|png|tiff?|mh[ad])\s*$", re.IGNORECASE)
+_MASK_FILE = re.compile(r"\.(nii|nii\.gz|dcm|png|tiff?|mh[ad]|nrrd)\s*$", re.IGNORECASE)
+_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|mean|average|median|count)\b[^/\\._]*", re.IGNORECASE)
 _BLANKS = ("", "-", "na", "n/a", "#n/a", "nan", "null")
 
 
@@ -58,12 +59,6 @@ class Columns:
         return {_plain(title): column for column, others in pairs for title in (column, *others)}
 
 
-def plain_id(text: str) -> str | None:
-    """A spreadsheet may turn 007 into 7 or 7.0 in some rows only."""
-    text = normalize("NFC", text).strip().casefold()
-    return (number[1] if (number := re.fullmatch(r"0*(\d+)([.,]0+)?", text)) else text) or None
-
-
 @dataclass(frozen=True)
 class Row:
     manifest: Path
@@ -77,7 +72,7 @@ class Row:
 
     def path(self, column: str) -> Path | None:
         """Relative paths start at the manifest's folder."""
-        if column not in self.cells:
+        if column not in self.cells or (column != "image" and self.says_none(column)):
             return None
         text = os.path.expanduser(self.cells[column].replace("\\", "/"))  # noqa: PTH111
         # macOS and other systems spell accents differently.
@@ -131,9 +126,8 @@ class Row:
             raise self.error(f"the {column} '{text}' is not a positive number.")
         return value
 
-    @property
-    def patient(self) -> str | None:
-        return plain_id(self.cells.get("patient", ""))
+    def says_none(self, column: str) -> bool:
+        return self.cells.get(column, "").lower() == "none"
 
     @property
     def split(self) -> str | None:
@@ -141,12 +135,20 @@ class Row:
             raise self.error(f"the split '{text}' is not train, val or test.")
         return SPLIT_WORDS[text.lower()] if text else None
 
+    def place(self, found: Place, filled: Collection[str]) -> Place:
+        """What it says outranks what was `found` in its path. `filled` are the columns that any row has a value in."""
+        found = replace(found, patient=self.cells.get("patient", found.patient))
+        found = replace(found, split=self.split) if "split" in filled else found
+        if "label" not in filled:
+            return found
+        label = labels.of_cell(text) if (text := self.cells.get("label")) else "unknown"
+        question = None if label else f"{self.manifest}: the label '{text}' names no known class."
+        return replace(found, class_name=text, label=label or "unknown", question=question)
+
     @property
-    def label(self) -> Label:
-        text = self.cells.get("label", "unknown").lower()
-        if text in UNKNOWN_WORDS:
-            return "unknown"
-        return "normal" if text in (*NORMAL_WORDS, "0", "0.0", "0,0", "no", "false", "none") else "lesions"
+    def unresolved(self) -> str | None:
+        text = self.cells.get("unresolved")
+        return text and str(self.error(f"it is marked as unresolved. Correct it, and empty that cell: {text}"))
 
 
 def is_manifest(path: Path) -> bool:
@@ -227,6 +229,8 @@ def read_manifest(path: Path, wanted: Columns, *, report: bool = False) -> list[
     rows = []
     for line, texts in enumerate(body, header_line + 1):
         cells = {column: text.strip() for column, text in zip(columns, texts, strict=False) if column}
+        # As `write_csv` guards what a spreadsheet would take for a formula.
+        cells = {column: re.sub(r"^'(?=[=+@-])", "", text) for column, text in cells.items()}
         if "mask" not in columns and _MASK_FILE.search(cells.get("label", "")):
             # As in MONAI's lists.
             cells["mask"] = cells.pop("label")
@@ -235,6 +239,10 @@ def read_manifest(path: Path, wanted: Columns, *, report: bool = False) -> list[
             continue
         if path.suffix.lower() != ".xlsx" and any(text.strip() for text in texts[len(header) :]):
             raise row.error("it has more cells than the header. Put quotes round a cell that holds the separator.")
+        if any(map(_SUMMARY.fullmatch, filter(None, texts[:3]))) and not (row.path("image") or path / "-").exists():
+            if report:
+                log.info(f"{path.name}: row {line} sums up the others, and is no scan.")
+            continue
         if "image" not in row.cells:
             raise row.error("it names no image.")
         rows.append(row)

@@ -1,7 +1,7 @@
 """Finds the case that a result came from, even if its files have moved or are named otherwise."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,9 @@ from dist_ad.data.case import Case
 from dist_ad.distributed import stop
 from dist_ad.errors import UserError
 from dist_ad.files import array_digest
-from dist_ad.pipeline.results import Record
+
+#: What a result says of its input.
+Record = Mapping[str, Any]
 
 
 class InputFinder[C: Case[Any]]:

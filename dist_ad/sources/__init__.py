@@ -1,0 +1,1 @@
+"""What a user's folders and manifests say, whatever the modality."""
