@@ -10,7 +10,7 @@ CHECKS = (
         high=1.45,
         below=1.9,
         above=1.9,
-        widest=2.3,
+        widest=2,
         by_ratio=True,
     ),
     # Tumour raises it, so it has no upper limit.
@@ -61,10 +61,10 @@ CHECKS = (
         below=1.5,
         by_ratio=True,
     ),
-    Check(reading="sidedness", complaint="Orientation: its left and right seem to be swapped.", low=-0.2, below=1.15),
+    Check(reading="sidedness", complaint="Orientation: its left and right seem to be swapped.", low=-0.2, below=1),
     Check(reading="facing", complaint="Orientation: its front and back seem to be swapped.", low=-0.05, below=1),
     Check(
-        reading="uprightness", complaint="Orientation: it seems to be upside down.", low=0.95, below=2.7, by_ratio=True
+        reading="uprightness", complaint="Orientation: it seems to be upside down.", low=0.95, below=2, by_ratio=True
     ),
     Check(
         reading="registered",

@@ -135,7 +135,7 @@ def test_an_emptied_source_takes_nothing_away_even_when_it_is_filled_again(site)
 
 def test_a_source_that_is_mostly_emptied_or_partly_unmounted_takes_nothing_away(site, tmp_path, monkeypatch):
     site.write(tmp_path / "disk/p4", 4)
-    (site.source / "mounted").symlink_to(tmp_path / "disk")
+    (site.source / "normal/mounted").symlink_to(tmp_path / "disk")
     site.shard()
     (tmp_path / "disk").rename(tmp_path / "unmounted")
     monkeypatch.setattr(corrections, "MOST_CORRECTIONS", 1)

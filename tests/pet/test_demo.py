@@ -135,13 +135,13 @@ def test_a_store_and_its_raw_files_give_the_same_map_and_a_rerun_does_nothing(ti
         detect(tiny_run / "model", find_cases(PET, raw), tmp_path, ["sampling.sequences=2"])
 
 
-def test_a_case_that_now_fails_leaves_the_table_of_scores(tiny_run, tmp_path):
+def test_a_case_that_now_fails_loses_its_score(tiny_run, tmp_path):
     write_scan(tmp_path / "raw/case", phantom(0, 25, with_lesions=False))
     detect(tiny_run / "model", find_cases(PET, tmp_path / "raw"), tmp_path / "out")
     (tmp_path / "raw/case/SUV.nii.gz").write_bytes(b"cut")
     with pytest.raises(UserError, match="whole NIfTI"):
         detect(tiny_run / "model", find_cases(PET, tmp_path / "raw"), tmp_path / "out")
-    assert read_csv(tmp_path / "out/scores.csv") == []
+    assert [(row["status"], row["score"]) for row in read_csv(tmp_path / "out/scores.csv")] == [("failed", "")]
 
 
 def test_body_outside_the_field_of_view_is_reported(tiny_run, tmp_path, caplog):

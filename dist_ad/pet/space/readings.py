@@ -9,7 +9,7 @@ from torch import Tensor
 from dist_ad.imaging.resample import coarser, resample
 from dist_ad.imaging.volume import Volume, transform
 from dist_ad.pet.scan import BODY_SUV, Scan
-from dist_ad.pet.space.registration import TEMPLATE, Fit, Sketch, at_heights, at_template
+from dist_ad.pet.space.registration import HIGHEST_SUV, TEMPLATE, Fit, Sketch, at_heights, at_template
 
 #: Fine along the body, where gaps and seams lie.
 VOXEL_MM = np.array([15, 15, 6])
@@ -102,12 +102,14 @@ def of_anatomy(sketch: Sketch, fit: Fit, template: Tensor) -> dict[str, float]:
     ours, inside = torch.stack(expected), known > 0.5
     readings = {"agreement": fit.agreement, "registered": float(fit.is_sound)}
     middle = transform(TEMPLATE.affine, np.argwhere((template[0] * template[1] > BODY_SUV).numpy()).mean(0))
+    # A large tumour on the left would pass for a liver.
+    is_hot = values[0] > np.log1p(0.9 * HIGHEST_SUV)
     for axis, name in enumerate(("sidedness", "facing")):
         # 1 for a scan that is as lopsided as the template, and -1 for its mirror image.
         mirrored = points.clone()
         mirrored[:, axis] = 2 * middle[axis] - points[:, axis]
         known, *others = at_template(template, mirrored)
-        if (both := inside & (known > 0.5)).sum() > 100:
+        if (both := inside & (known > 0.5) & ~is_hot).sum() > 100:
             theirs = torch.stack(others)[:, both]
             half = (ours[:, both] - theirs) / 2
             toward, whole = ((x * half).mean(1) + LEAST_ASYMMETRY for x in (values[:, both] - theirs - half, half))
