@@ -114,6 +114,7 @@ def pet_study(tmp_path_factory):
     return folder / "run", dist_ad("launch", study(folder, TINY, variants=variants, baseline=BASELINE))
 
 
+@pytest.mark.slow
 def test_a_pet_study_ends_in_paired_tests_of_the_runs_that_saw_the_same_scans(pet_study):
     run, done = pet_study
     rows = {row["run"]: row for row in read_csv(run / "comparison.csv")}
@@ -126,6 +127,7 @@ def test_a_pet_study_ends_in_paired_tests_of_the_runs_that_saw_the_same_scans(pe
     assert len(list(only((run / "stages/healed").iterdir()).glob("*.safetensors"))) == 8
 
 
+@pytest.mark.slow
 def test_a_baselines_model_scores_new_scans(pet_study, tmp_path):
     run = pet_study[0]
     dist_ad(
@@ -141,6 +143,7 @@ def test_a_baselines_model_scores_new_scans(pet_study, tmp_path):
     assert found == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_external_set_may_not_hold_training_scans(pet_study, tmp_path):
     run = shutil.copytree(pet_study[0], tmp_path / "run", symlinks=True)
     scans = only(pet_study[0].glob("stages/phantoms-*/scans"))
@@ -149,6 +152,7 @@ def test_an_external_set_may_not_hold_training_scans(pet_study, tmp_path):
     assert not (run / "comparison.csv").exists() and only(run.glob("earlier/*-comparison.csv"))
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_a_users_file_is_never_replaced(pet_study, tmp_path):
     names = ["=1+1", "<b>$\\x$"]
     for name in names:
@@ -163,6 +167,7 @@ def test_names_stay_text_and_a_users_file_is_never_replaced(pet_study, tmp_path)
         compare([tmp_path], tmp_path / "page.html")
 
 
+@pytest.mark.slow
 def test_an_oct_study_ends_in_a_table_with_curves_scores_and_t_sne(tmp_path, pet_study):
     variants = [
         {"name": "vae", "job": "oct_baseline", "side": 32},
@@ -188,6 +193,7 @@ def test_an_oct_study_ends_in_a_table_with_curves_scores_and_t_sne(tmp_path, pet
         compare([tmp_path / "run", pet_study[0]], tmp_path / "page.html")
 
 
+@pytest.mark.slow
 def test_a_sweep_of_two_keys_is_drawn_as_a_grid(pet_study, tmp_path):
     folders = [tmp_path / f"kernel={kernel},epsilon={epsilon}" for kernel in "ab" for epsilon in (1, 2)]
     for folder in folders:

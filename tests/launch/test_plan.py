@@ -94,6 +94,7 @@ def test_a_bad_sweep_is_refused(scripts, override, message):
         scripts(override)
 
 
+@pytest.mark.slow
 def test_a_local_sweep_trains_what_is_shared_once_and_outlives_a_failed_variant(tmp_path):
     sweep = "sweep.performer.training.learning_rate=1e30,1e-3", "sweep.score.kind=tail,kde"
     assert "is not finite" in dist_ad("launch", *TINY, f"run_dir={tmp_path}", *sweep, status=1).stderr

@@ -44,6 +44,7 @@ def whole(raw, tmp_path_factory):
     return store
 
 
+@pytest.mark.slow
 def test_processes_and_parts_that_run_together_give_the_same_store(raw, whole, tmp_path):
     assert 2 * threads.CASES_WORTH_A_PROCESS <= 13
     dist_ad("shard", "pet", raw, tmp_path / "processes", "--workers", 2)

@@ -68,6 +68,7 @@ def test_each_player_learns_from_its_own_loss_alone():
 
 
 @pytest.mark.parametrize("network", ["pet", "ct", "performer"])
+@pytest.mark.slow
 def test_the_papers_networks_take_a_step(network, tmp_path):
     # AlexNet's shape with random weights, given as a local file: this tests the path, and needs no download.
     torch.save(torchvision.models.alexnet().features.state_dict(prefix="features."), tmp_path / "alex.pth")

@@ -133,6 +133,7 @@ def test_the_real_sarcoma_under_any_names(real_dicom, tmp_path):
     assert scan.mask.sum() * scan.suv.grid.voxel_ml == pytest.approx(366, rel=0.02)
 
 
+@pytest.mark.slow
 def test_all_reference_objects_in_one_folder_with_their_own_contours(real_dicom):
     scans = [study.read() for study in discover(real_dicom("suv-reference"))]
     figures = [np.percentile(scan.suv.voxels[scan.mask], [0, 50, 100]) for scan in scans]
