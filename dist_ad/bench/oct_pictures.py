@@ -109,7 +109,7 @@ PAGES: dict[str, Callable[[Picture, Generator], Picture]] = {
 #: And these cannot.
 SPOILED: dict[str, Callable[[Picture, Generator], Picture]] = {
     "upside down": lambda scan, rng: scan.rotate(180) if rng.random() < 0.5 else ImageOps.flip(scan),
-    "on its side": lambda scan, rng: scan.rotate(rng.choice([90, 270]), expand=True),
+    "on its side": lambda scan, rng: scan.rotate(int(rng.choice([90, 270])), expand=True),
     "written on": written_on,
     "false colour": false_colour,
     "several B-scans": tiled,

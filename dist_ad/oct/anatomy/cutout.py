@@ -48,7 +48,7 @@ def _is_scanners_border(pixels: np.ndarray, box: Box) -> bool:
         for strip in strips:
             is_white = np.mean(strip >= WHITE) > 0.7 and shrink(strip, (1, 64)).min() > 200
             widest = WHITE_SHIFT[axis] if is_white else BLACK_SHIFT[axis] if strip.mean() < 3 * BLANK else 0
-            if len(strips) > 1 or len(strip) > widest * len(lines) or _has_ink(strip, 255 * is_white):
+            if len(strips) > 1 or len(strip) > widest * len(lines) or _has_ink(strip, 255 if is_white else 0):
                 return False
     return True
 

@@ -99,7 +99,7 @@ def _turned(values: np.ndarray, orientation: int) -> np.ndarray:
     if orientation not in range(2, 9):
         return values
     swapped = values.swapaxes(0, 1) if orientation > 4 else values
-    return np.ascontiguousarray(np.flip(swapped, [(), 1, (0, 1), 0][(orientation - 1) % 4]))
+    return np.ascontiguousarray(np.flip(swapped, ((), (1,), (0, 1), (0,))[(orientation - 1) % 4]))
 
 
 def _tiff_values(page: Any) -> np.ndarray:
