@@ -41,7 +41,7 @@ def _sample(case: OctCase, earlier: dict[str, Any], is_taken: bool) -> dict[str,
     record |= {"stamp": case.full_stamp, "label": scan.label, "spacing_mm": scan.spacing_mm}
     record |= {"mask_stamp": case.masks.in_full("")} if case.masks else {}
     record |= {"revision": earlier["revision"] + 1 if earlier else 0, "digests": digests}
-    record["earlier_content"] = upgrade.content_of_b_scan(record | {"patient": case.patient})
+    record["earlier_content"] = upgrade.earlier_content(record | {"patient": case.patient}, earlier)
     return arrays | {RECORD: record}
 
 

@@ -85,6 +85,12 @@ def b_scan(record: Json) -> Json:
     return record | volume_of_b_scan(record) | keys | {"earlier_content": content_of_b_scan(record)}
 
 
+def earlier_content(record: Json, replaced: Json) -> str:
+    """A B-scan that is stored again stays known as it was, if only its patient's key is another."""
+    is_same = all(digest(record[key]) == digest(replaced.get(key)) for key in ("digests", "label", "spacing_mm"))
+    return b_scan(replaced)["earlier_content"] if is_same else content_of_b_scan(record)
+
+
 def _listed(stage: Path) -> Earlier:
     with (stage / "dropped.csv").open(newline="", **TEXT) as file:
         found = Earlier({row["case"]: "train" for row in csv.DictReader(file)}, {})

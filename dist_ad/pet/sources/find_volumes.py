@@ -84,11 +84,9 @@ def _is_anothers(file: Named, pet: Named) -> bool:
     if file.is_free or pet.is_free or not _numbers(pet) or _is_within(_key(pet), _key(file)):
         return False
     ids = [[word for word in own.words if re.fullmatch(r"0\d\d+|[A-Za-z]\d+", word)] for own in (file, pet)]
-    return (
-        bool(ids[0] and ids[1] and not set(ids[0]) & set(ids[1]))
-        if pet.folders
-        else not _is_within(_numbers(file), _numbers(pet))
-    )
+    if pet.folders:
+        return all(ids) and set(ids[0]).isdisjoint(ids[1])
+    return not _is_within(_numbers(file), _numbers(pet))
 
 
 def _goes_with(file: Named, pet: Named, is_only_of_its_owner: bool) -> bool:
@@ -126,9 +124,8 @@ def _mask(near: Sequence[Named], pet: Named, survey: Survey) -> tuple[Path | Non
     masks = [file for file in said if file.role and file not in anatomy]
     masks = masks or [file for file in said if file not in anatomy and role_by_values(file.path) == "mask"]
     if len(masks) == 1 and not said[masks[0]]:
-        return masks[
-            0
-        ].path, f"{masks[0].path} is a mask, and its name does not say that it is of lesions. {_SAY_WHICH}"
+        path = masks[0].path
+        return path, f"{path} is a mask, and its name does not say that it is of lesions. {_SAY_WHICH}"
     return _best(masks, pet, "mask", survey)
 
 
@@ -148,13 +145,8 @@ def _pair(pet: Named, near: Sequence[Named], is_named: bool, root: Path, survey:
     )
     if not dataset:
         key = "_".join(pet.words)
-        return Paired(
-            pet,
-            (*parts, *([key] if is_named and key else [])),
-            "_".join(pet.owner) if pet.is_free else key,
-            inputs,
-            problem,
-        )
+        name = *parts, *([key] if is_named and key else [])
+        return Paired(pet, name, "_".join(pet.owner) if pet.is_free else key, inputs, problem)
     case = re.sub(r"(?i)[\W_]+(pt|pet|suv)$", "", CHANNEL.sub("", stem))
     return Paired(pet, (*parts[:-1], case), case, inputs, problem, dataset.split_of(pet.path, case))
 
@@ -207,7 +199,6 @@ def pair_volumes(root: Path, files: Sequence[Path], survey: Survey) -> tuple[lis
     lone = [file for own in places.values() if all(f.role != "pet" for f in own) for file in own if file.role == "mask"]
     for file in (file for own in places.values() for file in own):
         unnamed = "Neither its name, its folder nor a sidecar says whether it is a PET, a CT or a mask."
-        survey.pass_over(
-            [file.path], f"No PET goes with this {file.role.replace('ct', 'CT')}." if file.role else unnamed
-        )
+        reason = f"No PET goes with this {'CT' if file.role == 'ct' else file.role}."
+        survey.pass_over([file.path], reason if file.role else unnamed)
     return paired, lone
