@@ -210,9 +210,11 @@ def convert(source: Source, out: Out, workers: Workers = None) -> None:
 @app.command()
 def detect(model: ModelFolder, source: Source, out: Out, overrides: Overrides = None) -> None:
     """Write each scan's anomaly map and mask, and scores.csv. Under srun, torchrun or mpirun, ranks divide the work."""
+    from dist_ad.distributed.launchers import is_later_rank
     from dist_ad.pipeline.description import detector_of, read_description
     from dist_ad.pipeline.shard import find_cases
 
+    start_logging(quiet=is_later_rank())
     cases = find_cases(detector_of(read_description(model), model).modality, source, needs_labels=False)
     with _on_all_ranks(out, overrides or []) as speaks:
         from dist_ad.pipeline.detect import detect

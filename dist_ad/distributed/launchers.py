@@ -14,6 +14,12 @@ LOOPBACK = "127.0.0.1"
 MEETING_PATIENCE_SECONDS = 600
 
 
+def is_later_rank() -> bool:
+    """As its launcher says, before the ranks have met."""
+    names = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"
+    return next(filter(None, map(os.environ.get, names)), "0") != "0"
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))

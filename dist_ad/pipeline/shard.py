@@ -23,7 +23,7 @@ from dist_ad.imaging.archives import on_disk
 from dist_ad.keeping import free_name, replacing_ours
 from dist_ad.pipeline.modality import AnyModality, Modality
 from dist_ad.sources.manifest import is_manifest, read_manifest
-from dist_ad.sources.survey import Survey, shared_by_tasks
+from dist_ad.sources.survey import Survey, announce, shared_by_tasks
 
 
 def _refused[C: Case[Any]](store: Store[C], was_stored: bool) -> list[C]:
@@ -66,6 +66,7 @@ def find_cases[C: Case[Any]](
     store, outdated = modality.store(source), Ledger(source).outdated()
     Ledger(source).check_is_finished(store.names())
     cases = [replace(store.case(name), problem=outdated.get(name)) for name in store.names()]
+    announce(cases, masks=sum(any(part.startswith("mask") for part in store.record(c.name)["digests"]) for c in cases))
     return sorted([*cases, *_refused(store, was_stored=True)], key=lambda case: case.name)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from dist_ad import __version__
-from dist_ad.data.case import Label
+from dist_ad.data.case import Case, Label
 from dist_ad.data.pseudonyms import pseudonym
 from dist_ad.data.splits import SPLITS
 from dist_ad.errors import UserError, log
@@ -49,6 +49,18 @@ class Finding:
     #: Its own cells of a manifest, and what else its modality needs to make its cases.
     cells: dict[str, str | None]
     details: dict[str, Any]
+
+
+def announce(cases: Sequence[Finding | Case[Any]], masks: int) -> None:
+    splits, patients, by_label = Counter(case.split for case in cases), {case.patient for case in cases}, []
+    log.info(f"Found {len(cases)} case(s) of {len(patients)} patient(s), {masks} with a mask.")
+    for label, title in (("normal", "normal"), ("lesions", "diseased"), ("unknown", "without a class")):
+        own = Counter(getattr(case, "class_name", None) for case in cases if case.label == label)
+        names = ", ".join(f"{name} {count}" for name, count in own.most_common(12) if name)
+        by_label += [f"{own.total()} {title}" + (f" ({names})" if names else "")] if own else []
+    log.info(f"Classes: {'; '.join(by_label) or 'none'}.")
+    by_split = (f"{splits[split]} {split or 'not given'}" for split in (*SPLITS, None) if splits[split])
+    log.info(f"Splits: {', '.join(by_split) or 'none'}.")
 
 
 @dataclass
@@ -89,23 +101,8 @@ class Survey:
         return "\n".join([f"{len(self.unused)} file(s) are not used.{advice}", *lines])
 
     def announce(self) -> None:
-        def counted(key: Callable[[Finding], object]) -> Counter[object]:
-            counts: Counter[object] = Counter()
-            for finding in self.findings:
-                counts[key(finding)] += finding.scans
-            return counts
-
-        splits, classes = counted(lambda own: own.split), counted(lambda own: (own.label, own.class_name))
-        masks = counted(lambda own: bool(own.cells.get("mask")))[True]
-        patients = len({finding.patient for finding in self.findings})
-        log.info(f"Found {splits.total()} case(s) of {patients} patient(s), {masks} with a mask.")
-        by_label = []
-        for label, title in (("normal", "normal"), ("lesions", "diseased"), ("unknown", "without a class")):
-            own = {key[1]: count for key, count in classes.most_common() if isinstance(key, tuple) and key[0] == label}
-            names = ", ".join(f"{name} {count}" for name, count in list(own.items())[:12] if name)
-            by_label += [f"{sum(own.values())} {title}" + (f" ({names})" if names else "")] if own else []
-        log.info(f"Classes: {'; '.join(by_label)}.")
-        log.info(f"Splits: {', '.join(f'{splits[s]} {s or "not given"}' for s in (*SPLITS, None) if splits[s])}.")
+        cases = [finding for finding in self.findings for _ in range(finding.scans)]
+        announce(cases, masks=sum(bool(case.cells.get("mask")) for case in cases))
         if self.unused:
             log.warning(self.unused_text())
 

@@ -12,6 +12,7 @@ from sklearn import metrics as sk
 from dist_ad.config.networks import Backbone
 from dist_ad.errors import UserError
 from dist_ad.files import read_json
+from dist_ad.oct.anatomy.roi import white_border
 from dist_ad.oct.modality import OCT
 from dist_ad.oct.phantoms import phantom
 from dist_ad.pipeline.calibrate import recalibrate
@@ -77,7 +78,8 @@ def test_a_volume_gets_a_score_an_en_face_map_and_areas(run, tmp_path):
     write_meta_image(source / "oct.mhd", np.stack([pixels for pixels, _ in frames]))
     Image.fromarray(np.zeros((64, 64), np.uint8)).save(source / "blank.png")
     assert "blank: It shows no retina" in dist_ad("detect", run / "model", source, tmp_path / "out", status=1).stderr
-    rows, [volume] = read_csv(tmp_path / "out/scores.csv"), read_csv(tmp_path / "out/volumes.csv")
+    [blank, *rows], [volume] = read_csv(tmp_path / "out/scores.csv"), read_csv(tmp_path / "out/volumes.csv")
+    assert (blank["status"], blank["flagged"]) == ("failed", "")
     area = int(rows[2]["area_pixels"])
     assert area > 0 and float(rows[2]["area_mm2"]) == pytest.approx(area * 0.004 * 0.012, abs=1e-6)
     assert (volume["score"], volume["flagged"], volume["b_scans"]) == (
@@ -95,7 +97,9 @@ def test_a_volume_gets_a_score_an_en_face_map_and_areas(run, tmp_path):
 def test_normal_scans_of_a_new_site_give_the_chosen_specificities(run, tmp_path):
     (source := tmp_path / "site").mkdir()
     for seed in range(19):
-        Image.fromarray(phantom(seed, False)[0] // 2 + 30).save(source / f"{seed}.png")
+        pixels = phantom(seed, False)[0]
+        # An export's border is white at any site. As a grey bar, it would make the scan unreliable.
+        Image.fromarray(np.where(white_border(pixels), pixels, pixels // 2 + 30)).save(source / f"{seed}.png")
     options = "calibration.specificity=0.75", "calibration.pixel_specificity=0.99"
     dist_ad("calibrate", run / "model", source, tmp_path / "model", *options)
     assert weights(tmp_path) == weights(run)
