@@ -12,7 +12,7 @@ from dist_ad.data.store import Store
 from dist_ad.errors import UserError, log
 from dist_ad.files import read_json, replacing, write_csv, write_json
 
-LINK = "store"
+LINK, EARLIER_DIGESTS = "store", "earlier-digests.json"
 
 
 class Earlier(NamedTuple):
@@ -20,6 +20,8 @@ class Earlier(NamedTuple):
 
     splits: dict[str, str]
     contents: dict[str, str]
+    #: Today's digest for each of those contents, by which a scan is known again in another store.
+    digests: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Listings[C: Case[Any]]:
             first, before = first_cases.setdefault(case.patient, case.name), earlier.contents.get(case.name)
             entry = {"content": self.scans.content_digest(case.name)}
             entry |= {"patient": first} if cohort.training_sees_patients else {}
-            entries[case.name] = {"content": before} if before and self.scans.has_content(case.name, before) else entry
+            is_known = before and self.scans.has_content(case.name, earlier.digests.get(before, before))
+            entries[case.name] = {"content": before} if is_known else entry
         write_json(self.folder / f"{split}.json", {"split": split, "cases": entries})
 
     def _write_for_testing(self, split: str, cases: Sequence[C], skipped: Sequence[C]) -> None:
@@ -69,6 +72,8 @@ class Listings[C: Case[Any]]:
             log.info(f"shard: {split} has {len(own)} scan(s) of {len({case.patient for case in own})} patient(s)")
         if not splits["test"]:
             log.warning("There are no test scans, so the report will show the validation scans, which is optimistic.")
+        if earlier.digests:
+            write_json(self.folder / EARLIER_DIGESTS, earlier.digests)
         for split in ("train", "val"):
             self._write_for_training(split, splits[split], cohort, earlier)
         shown = "test" if splits["test"] else "val"
@@ -92,7 +97,8 @@ class Listings[C: Case[Any]]:
 def read_listing[C: Case[Any]](listing: Path, scans: Store[C]) -> list[C]:
     """The cases that one of those lists names, which must not have changed."""
     cases = read_json(listing)["cases"]
+    digests = read_json(file) if (file := listing.with_name(EARLIER_DIGESTS)).exists() else {}
     for name, case in cases.items():
-        if not scans.has_content(name, case["content"]):
+        if not scans.has_content(name, digests.get(case["content"], case["content"])):
             raise UserError(f"{name} in {scans.root.resolve()} has changed. Delete {listing.parent} and run again.")
     return list(map(scans.case, cases))

@@ -83,7 +83,8 @@ class Shard(Stage):
     def run(self, context: StageContext) -> None:
         source = self.source.path if self.source else context.inputs["phantoms/scans"]
         cases, refused, store = stored(self.modality, source, context.shared)
-        earlier = upgrade.earlier_listings(context.shared, self.cohort.data, [case.name for case in cases])
+        names = [case.name for case in cases]
+        earlier = upgrade.earlier_listings(context.shared, self.cohort.data, names, self.modality.store)
         Listings(context.out, store).write_splits(self.cohort, cases, refused, earlier)
 
 

@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from dist_ad.config.data import Data
-from dist_ad.data.listings import Earlier
+from dist_ad.data.listings import LINK, Earlier
 from dist_ad.data.pseudonyms import mark_of, pseudonym
 from dist_ad.data.splits import SPLITS
+from dist_ad.data.store import Store
 from dist_ad.errors import UserError
 from dist_ad.files import TEXT, check_format, digest, read_json
 from dist_ad.pipeline.detector import JobSettings
 from dist_ad.stage import WEIGHTS, Contents, key_of
 
 Json = dict[str, Any]
+OpenStore = Callable[[Path], Store[Any]]
 
 PLAN, PLAN_FORMAT = "plan.json", 5
 DETECTORS_OF_FORMAT_4 = "pet_performer", "pet_baseline", "oct_vqgan", "oct_features", "oct_baseline"
@@ -91,30 +93,38 @@ def earlier_content(record: Json, replaced: Json) -> str:
     return b_scan(replaced)["earlier_content"] if is_same else content_of_b_scan(record)
 
 
-def _listed(stage: Path) -> Earlier:
+def _listed(stage: Path, open_store: OpenStore) -> Earlier:
     with (stage / "dropped.csv").open(newline="", **TEXT) as file:
-        found = Earlier({row["case"]: "train" for row in csv.DictReader(file)}, {})
+        found = Earlier({row["case"]: "train" for row in csv.DictReader(file)}, {}, {})
     for listing in (read_json(stage / f"{split}.json") for split in SPLITS):
         for name, case in listing["cases"].items():
             found.splits[name], found.contents[name] = listing["split"], case["content"]
+    with suppress(UserError):
+        store = open_store(stage / LINK)
+        for name, content in found.contents.items():
+            if store.has_content(name, content):
+                found.digests[content] = store.content_digest(name)
     return found
 
 
-def earlier_listings(stages: Path, data: Data, names: Collection[str]) -> Earlier:
+def earlier_listings(stages: Path, data: Data, names: Collection[str], open_store: OpenStore) -> Earlier:
     """What format 4 listed in this run, for the source that is most like one with these cases.
 
     It drew the splits by the patients' plain digests. A run that it began goes on with those splits.
     """
-    found = []
+    found, contents, digests = [], dict[str, str](), dict[str, str]()
     for done in sorted(stages.glob("shard-*/done.json"), key=lambda file: -file.stat().st_mtime):
         settings = read_json(done).get("settings", {})
         if all(settings.get(key) == getattr(data, key) for key in ("val_share", "test_share")):
             with suppress(FileNotFoundError):
-                found.append(_listed(done.parent))
-    nearest = min(found, key=lambda own: len(own.splits.keys() ^ set(names)), default=Earlier({}, {}))
+                found.append(_listed(done.parent, open_store))
+    nearest = min(found, key=lambda own: len(own.splits.keys() ^ set(names)), default=Earlier({}, {}, {}))
     # Another variant of a study may have trained on more of them.
-    alike = (own for own in reversed(found) if own.splits == nearest.splits)
-    return Earlier(nearest.splits, {name: content for own in alike for name, content in own.contents.items()})
+    for own in reversed(found):
+        if own.splits == nearest.splits:
+            contents |= own.contents
+            digests |= own.digests
+    return Earlier(nearest.splits, contents, digests)
 
 
 def read_plan(root: Path) -> Json:

@@ -315,7 +315,7 @@ def test_a_users_files_in_a_store_outlive_sharding(site, tmp_path):
 def write_listings(source, tmp_path, kind=OctCohort, out="shard-1"):
     cases, refused, store = stored(OCT, source, tmp_path)
     cohort = kind(OctData(source="x", skip_bad_cases=True))
-    Listings(tmp_path / out, store).write_splits(cohort, cases, refused, Earlier({}, {}))
+    Listings(tmp_path / out, store).write_splits(cohort, cases, refused, Earlier({}, {}, {}))
     return {row["case"]: row["reason"] for row in read_csv(tmp_path / out / "dropped.csv")}
 
 
