@@ -36,7 +36,7 @@ $(OLD_VENV)/installed: setup.cfg pyproject.toml
 	touch $@
 
 test-torch-2.11: $(OLD_VENV)/installed
-	OMP_NUM_THREADS=1 $(OLD_VENV)/bin/pytest --numprocesses=2 --dist=loadfile -m '' $(CORE_TESTS)
+	OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)" $(OLD_VENV)/bin/pytest --numprocesses=2 --dist=loadfile -m '' $(CORE_TESTS)
 
 # Needs root on Debian: it installs SLURM, and starts two nodes on loopback.
 test-slurm: install

@@ -27,6 +27,8 @@ LEAST_ASYMMETRY = 2e-4
 #: The reference organs are where the template takes up more than this.
 REFERENCE_SUV = 1.5
 HEALING_BLOCK = 3
+#: A block may hold a lesion if it reaches this many times the median uptake of the body.
+HOT = 5
 
 
 def _levels(uptake: np.ndarray, voxel_ml: float) -> tuple[float, float]:
@@ -127,8 +129,9 @@ def of_anatomy(sketch: Sketch, fit: Fit, template: Tensor) -> dict[str, float]:
 
 
 def healing(suv: Tensor, healed: Tensor) -> dict[str, float]:
-    """The median change of the body's blocks, apart from a common factor. Neither noise nor lesions move it."""
+    """The median change of the body's blocks, apart from a common factor. Hot ones are meant to change."""
     block = [min(HEALING_BLOCK, side) for side in suv.shape]
     before, after = F.avg_pool3d(torch.stack([suv, healed]).float(), block)
-    ratios = (after / before)[before > BODY_SUV]
+    is_hot = F.max_pool3d(suv[None].float(), block)[0] > HOT * before[before > BODY_SUV].median()
+    ratios = (after / before)[(before > BODY_SUV) & ~is_hot]
     return {"healing": float((ratios / ratios.median().clamp(min=0.01) - 1).abs().median())} if len(ratios) else {}
