@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(BIN)/python
 OLD_VENV ?= .venv-torch-2.11
 OLD_PYTHON ?= $(firstword $(shell python3.12 -c '' 2>/dev/null && echo python3.12) \
 	$(wildcard $(shell pyenv root 2>/dev/null || echo .)/versions/3.12*/bin/python3.12) $(PYTHON))
-CORE_TESTS := tests/ops tests/networks tests/train tests/oct/test_networks.py tests/pet/performer \
+CORE_TESTS := tests/distributed tests/ops tests/networks tests/train tests/oct/test_networks.py tests/pet/performer \
 	tests/pet/test_registration.py tests/pet/test_space.py tests/pet/test_threads.py
 
 .PHONY: install demo test test-slow test-torch-2.11 test-slurm test-install lint bench gpu-checks gpu-tests gpu-bench

@@ -20,6 +20,9 @@ from dist_ad.errors import UserError
 #: Between pieces of work, ranks wait this long for one that has more to do. A dead rank is noticed at once.
 PATIENCE = timedelta(hours=24)
 _LOST_RANK = re.compile(r"Connection (closed|reset)|Timed out waiting|Broken pipe|Read error|remote process exited")
+#: Both go through the CPU, so they never wait for a GPU: one for use within a step, and one with PATIENCE. Nothing else
+#: may hold them. Their threads end only with the last reference, and abort a process that exits while they still work.
+_groups: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,6 @@ class World:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
-    #: Both go through the CPU, so they never wait for a GPU: one for use within a step, and one with PATIENCE.
-    prompt_group: Any = None
-    patient_group: Any = None
 
     @property
     def is_main(self) -> bool:
@@ -64,7 +64,7 @@ class World:
         if self.size == 1:
             return flags
         counts = torch.tensor(flags(), dtype=torch.int32)
-        exchange = dist.all_reduce(counts, group=self.prompt_group, async_op=True)
+        exchange = dist.all_reduce(counts, group=_groups["prompt"], async_op=True)
 
         def result() -> list[bool]:
             exchange.wait()
@@ -77,7 +77,7 @@ class World:
         if self.size == 1:
             return [value]
         texts = [""] * self.size
-        dist.all_gather_object(texts, json.dumps(value), group=self.patient_group)
+        dist.all_gather_object(texts, json.dumps(value), group=_groups["patient"])
         return list(map(json.loads, texts))
 
     def barrier(self) -> None:
@@ -118,15 +118,17 @@ def joined(meeting_folder: Path, wanted_device: str = "auto", timeout_minutes: f
         torch.cuda.set_device(device)
     try:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
-        prompt, patient = (dist.new_group(backend="gloo", timeout=limit) for limit in (timeout, PATIENCE))
+        for name, limit in (("prompt", timeout), ("patient", PATIENCE)):
+            _groups[name] = dist.new_group(backend="gloo", timeout=limit)
         end_meeting(meeting_folder)
-        _current = World(rank, size, local_rank, prompt, patient)
+        _current = World(rank, size, local_rank)
         if device.type == "cuda":
             gpus = _current.gather(str(torch.cuda.get_device_properties(device).uuid))
             if len(set(gpus)) < size:
                 raise UserError(f"{size} ranks have {len(set(gpus))} GPU(s) among them. Start one rank for each GPU.")
         yield _current
         _current.barrier()
+        _groups.clear()
         dist.destroy_process_group()
     except RuntimeError as error:
         if _LOST_RANK.search(str(error)):
