@@ -25,7 +25,7 @@ Contents = dict[str, str]
 class StageContext:
     name: str
     execution: Execution
-    #: The path of each declared need.
+    #: The path of each declared need, and of whatever it watches that was made.
     inputs: Mapping[str, Path]
     #: These three folders belong to one set of settings and inputs, so whatever they hold can be resumed.
     out: Path
@@ -70,6 +70,8 @@ class Stage(ABC):
     version: ClassVar[int] = 1
     #: Outputs that also appear at the top of the run folder.
     publishes: ClassVar[tuple[str, ...]] = ()
+    #: Outputs that only TensorBoard draws on, of stages that come before its needs. They are no part of its key.
+    watches: ClassVar[tuple[str, ...]] = ()
     #: Whether it writes WEIGHTS, for the model's network of the same name.
     makes_weights: ClassVar[bool] = False
     #: Whether all ranks take part. Otherwise rank 0 works alone.

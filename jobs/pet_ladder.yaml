@@ -34,13 +34,15 @@ variants:
     score: {kind: tail, surprise_weight: 0.5, atlas_weight: 0.33}
     growing: *on_excess
   - name: outline
-    method: default
+    method: generative
     growing.peak: voxel
     performer.network.local_ct: false
     suspects.enabled: false
   - name: interpolated_peak
-    method: default
+    method: generative
     performer.network.local_ct: false
     suspects.enabled: false
   - name: local_ct+suspects
+    method: generative
+  - name: unet
     method: default

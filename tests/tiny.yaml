@@ -19,5 +19,9 @@ performer:
   network: {layers: 2, heads: 2, width: 16, head_size: 8, features: 8, redraw_every_steps: 2}
   augmentations: 1
   training: {steps: 5, batch_size: 4, warmup_steps: 0, learning_rate: 1.0e-3}
+unet:
+  network: {widths: [4, 8], residual_blocks: 1}
+  crop: [12, 12, 12]
+  training: {steps: 5, batch_size: 4, warmup_steps: 0, learning_rate: 1.0e-3}
 sampling: {sequences: 6, decodes: 2, mark_below: 0.05}
 logging: {every_steps: 1, validations: 1}

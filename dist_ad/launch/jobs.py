@@ -111,7 +111,7 @@ def _fixed_by_model(job: JobSettings) -> tuple[Flat, Flat]:
     ours, keys = flatten(job.model.model_dump(mode="json")), _keys(type(job))
     theirs = flatten(description["settings"])
     fixed = {key: value for key, value in theirs.items() if key.endswith(job.model.fixed_by_weights)}
-    if all(ours.get(key) == value for key, value in fixed.items()):
+    if all(ours.get(key, value) == value for key, value in fixed.items()):
         return {}, {}
     # A model's settings leave out the level "network".
     in_job = {key.replace(".network", ""): key for key in keys} | {key: key for key in keys} | job.model.keys_in_job

@@ -34,8 +34,8 @@ def _check_inputs(job: JobSettings) -> None:
         raise UserError(f"init_from: {model} holds a model of kind {description['kind']}, and {job.job} is needed.")
     theirs = flatten(description["settings"])
     for key, value in flatten(job.model.model_dump(mode="json")).items():
-        if key.endswith(job.model.fixed_by_weights) and theirs.get(key) != value:
-            raise UserError(f"init_from: the model's {key} is {theirs.get(key)}, and this job sets {value}.")
+        if key.endswith(job.model.fixed_by_weights) and theirs.get(key, value) != value:
+            raise UserError(f"init_from: the model's {key} is {theirs[key]}, and this job sets {value}.")
 
 
 def _check(plan: Plan, on_slurm: bool) -> None:

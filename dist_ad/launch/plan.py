@@ -165,7 +165,7 @@ class Plan:
                 key = stage.key(contents)
                 earlier_key = upgrade.earlier_key(job, name, key, contents) if first_format < PLAN_FORMAT else None
                 about = stage.needs, stage.publishes, stage.parallel, stage.batch_size, stage.uses_device
-                planned.append(asdict(PlannedStage(name, key, *about, earlier_key)))
+                planned.append(asdict(PlannedStage(name, key, *about, earlier_key, stage.watches)))
                 published |= set(stage.publishes)
             settings = sorted(job.model_dump(mode="json").items(), key=lambda item: item[0] in Execution.model_fields)
             variants[label] = {"settings": dict(settings), "stages": planned}

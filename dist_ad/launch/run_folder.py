@@ -60,6 +60,7 @@ class PlannedStage:
     uses_device: bool = False
     #: In a run that an earlier release began, the key under which that may have kept this very work.
     earlier_key: Any = None
+    watches: Sequence[str] = ()
 
     @property
     def parents(self) -> list[str]:
@@ -110,7 +111,11 @@ class RunFolder:
     def context(self, stage: PlannedStage) -> StageContext:
         if (out := self.folder(stage)) is None:
             raise UserError(f"{stage.name} cannot start: not all of {', '.join(stage.parents)} are finished.")
-        inputs = {need: self._finished[need.split("/")[0]][0] / need.split("/")[1] for need in stage.needs}
+        inputs = {}
+        for need in (*stage.needs, *stage.watches):
+            parent, _, entry = need.partition("/")
+            if self.is_done(self.stages[parent]) and entry in self._finished[parent][1]:
+                inputs[need] = self._finished[parent][0] / entry
         checkpoints, tensorboard = (self.shared / kind / out.name for kind in ("checkpoints", "tensorboard"))
         folders = out, checkpoints, tensorboard, out.parent
         return StageContext(stage.name, self.execution, inputs, *folders, self.contents)

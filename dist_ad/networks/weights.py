@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
@@ -14,6 +14,10 @@ from dist_ad.files import replacing
 def save_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
     with replacing(path) as draft:
         draft.write_bytes(save({name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}))
+
+
+def holds_weights(path: Path, prefix: str) -> bool:
+    return any(name.startswith(prefix) for name in safe_open(path, "pt").keys())  # noqa: SIM118
 
 
 def load_weights(network: nn.Module, path: Path, prefix: str = "") -> None:

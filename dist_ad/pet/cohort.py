@@ -42,16 +42,21 @@ def choose_rule(rule: str, labels: Iterable[Label]) -> str:
 class PetCohort(Cohort["PetCase"]):
     data: "PetData"
     needs_ct: bool
-    #: These two only serve early messages: the setting that does without CT, and calibration's rule.
+    #: These only serve early messages: whether CT is used, the setting that does without, and calibration's rule.
+    uses_ct: bool = field(compare=False)
     ct_switch: str | None = field(compare=False)
     rule: str = field(compare=False)
+
+    @property
+    def _without_ct(self) -> str:
+        return f", or set {self.ct_switch}=false" if self.ct_switch else ""
 
     def _tracer(self, training: Sequence["PetCase"]) -> str:
         stated = Counter(case.tracer for case in training if case.tracer).most_common(1)
         return tracer_name(self.data.tracer) if self.data.tracer else stated[0][0] if stated else "FDG"
 
     def unsuitable(self, cases: Sequence["PetCase"], training: Sequence["PetCase"]) -> dict[str, str]:
-        tracer, advice = self._tracer(training), f", or set {self.ct_switch}=false" if self.ct_switch else ""
+        tracer, advice = self._tracer(training), self._without_ct
         causes = {case.name: f"It has no CT. Add it{advice}." for case in cases if self.needs_ct and not case.has_ct}
         return causes | {case.name: why for case in cases if (why := other_tracer(case.tracer, tracer, "data.tracer"))}
 
@@ -62,6 +67,8 @@ class PetCohort(Cohort["PetCase"]):
                 "data.normal_only is set, and no training scan is known to be normal. "
                 "Give such scans an empty SEG.nii.gz, or put them in a folder named 'normal'."
             )
+        if self.uses_ct and 2 * (count := sum(case.has_ct for case in kept)) < len(kept):
+            raise UserError(f"Only {count} of the {len(kept)} training scans have a CT. Add more{self._without_ct}.")
         choose_rule(self.rule, [as_outlined(case.label, case.has_mask) for case in splits["val"]])
         return splits | {"train": kept}
 

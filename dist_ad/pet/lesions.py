@@ -1,7 +1,9 @@
 """From a map to a mask of lesions, and their figures."""
 
 import itertools
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +22,10 @@ TOUCHING = np.ones((3, 3, 3), bool)
 PEAK_RADIUS_MM = (3000 / (4 * np.pi)) ** (1 / 3)
 #: A threshold that gives a scan more detections than this to grow is of no use, and nor is any lower one.
 MOST_DETECTIONS = 500
+#: Nor is one at which a mask that keeps large detections whole has this much more than thrice the true volume.
+MOST_EXCESS_ML = 2000
+#: A detection is sure if some voxel has these odds of being lesion.
+SURE_ODDS = 20
 COLUMNS = ("lesion", "suv_max", "suv_mean", "suv_peak", "volume_ml", "tlg", "x_mm", "y_mm", "z_mm", "score")
 
 Box = tuple[slice, ...]
@@ -45,14 +51,44 @@ def as_peaks[Array: (np.ndarray, "Tensor")](uptake: Array, growing: Growing) -> 
     return peaks
 
 
+def crossing(log_odds: np.ndarray, planes: slice, even_odds: float) -> np.ndarray:
+    """The detections that are sure within `planes` and reach below them, each with a rim for its outline."""
+    parts, _ = ndimage.label(log_odds > even_odds)
+    sure = parts[..., planes][log_odds[..., planes] > even_odds + math.log(SURE_ODDS)]
+    below = parts[..., : planes.start]
+    chosen = np.isin(parts, np.intersect1d(sure, below[below > 0]))
+    chosen = ndimage.maximum_filter(chosen, 7) if chosen.any() else chosen
+    chosen[..., planes.stop :] = False
+    return chosen
+
+
+def _whole(seed: np.ndarray, unusual: np.ndarray, spacing_mm: np.ndarray, diameter_mm: float) -> np.ndarray:
+    """A detection with its hollows, if a ball fits into that, and otherwise nothing.
+
+    A necrotic core is a hollow that the detection encloses in two of the three planes, or an unusual one that is too
+    narrow for the ball to enter.
+    """
+    depth_mm, radius_mm = partial(ndimage.distance_transform_edt, sampling=spacing_mm), diameter_mm / 2
+    rims = np.ceil(radius_mm / spacing_mm).astype(int) + 1
+    closed = depth_mm(depth_mm(~np.pad(seed, [(rim, rim) for rim in rims])) <= radius_mm) > radius_mm
+    seed = seed | (closed[*map(slice, rims, -rims)] & unusual)
+    planes = (np.take(ndimage.generate_binary_structure(3, 1), [1], axis) for axis in range(3))
+    filled = np.sum([ndimage.binary_fill_holes(seed, plane) for plane in planes], axis=0) >= 2
+    return filled & (2 * depth_mm(np.pad(filled, 1)).max() - spacing_mm.min() >= diameter_mm)
+
+
 def _grow(
     detections: np.ndarray, score: np.ndarray, threshold: float, suv: Volume, healed: np.ndarray, growing: Growing
 ) -> np.ndarray:
     if growing.basis == "none":
         return detections > 0
     mask = np.zeros(detections.shape, bool)
-    reach = np.ceil(growing.reach_mm / suv.grid.spacing_mm - 1e-3).astype(int).tolist()
+    spacing_mm, least = suv.grid.spacing_mm, growing.share_of_threshold * threshold
+    reach = np.ceil(growing.reach_mm / spacing_mm - 1e-3).astype(int).tolist()
     for number, tight in enumerate(ndimage.find_objects(detections), 1):
+        # A fraction of the peak would keep only the hottest part of a large, uneven tumour.
+        if growing.whole_from_mm and (spacing_mm * mask[tight].shape).min() >= growing.whole_from_mm:
+            mask[tight] |= _whole(detections[tight] == number, score[tight] >= least, spacing_mm, growing.whole_from_mm)
         box = widen(tight, reach)
         seed = detections[box] == number
         uptake = suv.voxels[box] - healed[box] if growing.basis == "excess" else suv.voxels[box]
@@ -61,8 +97,7 @@ def _grow(
             mask[box] |= seed
             continue
         level = min(peak, growing.share_of_peak * as_peaks(uptake, growing)[seed].max())
-        unusual = score[box] >= growing.share_of_threshold * threshold
-        regions, count = ndimage.label((uptake >= level) & unusual)
+        regions, count = ndimage.label((uptake >= level) & (score[box] >= least))
         reached = np.zeros(count + 1, bool)
         reached[regions[seed]] = True
         reached[0] = False
@@ -88,7 +123,9 @@ def dice_by_threshold(
         detections, count = ndimage.label(score > float(LADDER[rung]), TOUCHING)
         if count > MOST_DETECTIONS:
             break
-        values[rung] = dice(_grow(detections, score, float(LADDER[rung]), suv, healed, growing), truth)
+        values[rung] = dice(mask := _grow(detections, score, float(LADDER[rung]), suv, healed, growing), truth)
+        if growing.whole_from_mm and (mask.sum() - 3 * truth.sum()) * suv.grid.voxel_ml > MOST_EXCESS_ML:
+            break
     return values
 
 

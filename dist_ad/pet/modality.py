@@ -89,7 +89,7 @@ class Pet(Modality["PetCase", "Scan", PetPrediction, PetResult]):
     ) -> dict[str, Any]:
         from dist_ad.pet.calibration import calibrate
 
-        return calibrate(examples, rules, settings.growing)
+        return calibrate(examples, rules, settings)
 
     def result(self, scan: "Scan", prediction: PetPrediction, recipe: Recipe) -> PetResult:
         from dist_ad.pet.results import at_threshold

@@ -34,7 +34,8 @@ def at_threshold(scan: Scan, prediction: PetPrediction, recipe: Recipe) -> PetRe
     if (fraction := prediction.readings["assessed"]) < 0.99:
         warnings.append(f"{1 - fraction:.0%} of the body is outside the field of view, and was not assessed.")
     arrays = prediction.map, mask, healed, assessed, scan.suv.affine
-    return PetResult(prediction.score, bool(table), *arrays, table, warnings, fraction, prediction.marked_fraction)
+    flagged = bool(table) and prediction.score > (recipe["scan_threshold"] or 0)
+    return PetResult(prediction.score, flagged, *arrays, table, warnings, fraction, prediction.marked_fraction)
 
 
 def _totals(table: Sequence[Record]) -> Record:

@@ -14,7 +14,7 @@ from dist_ad.pipeline.detector import JobSettings, ModelSettings
 from dist_ad.stage import WEIGHTS
 
 MAX_FIELD_OF_VIEW_VOXELS = 512**3
-TEMPLATE_WEIGHTS = f"template/{WEIGHTS}"
+TEMPLATE_WEIGHTS, MASKS = f"template/{WEIGHTS}", "resample/masks"
 
 Channel = Literal["pet", "ct"]
 CHANNELS: tuple[Channel, ...] = ("pet", "ct")
@@ -103,13 +103,15 @@ class Growing(Section):
     reach_mm: PositiveFloat = 30
     #: It takes in only voxels that score at least this fraction of the threshold.
     share_of_threshold: Fraction = 0.5
+    #: A detection that holds a ball of this diameter is kept whole, with what it encloses. null keeps none so.
+    whole_from_mm: PositiveFloat | None = 48
 
 
 class Calibration(Section):
     #: auto takes the first of the three that the validation scans allow.
     rule: Literal["auto", "masks", "normal", "unlabelled"] = "auto"
-    #: The fraction of normal scans to leave unflagged, under the rule "normal".
-    specificity: float = Field(0.8, gt=0, le=1)
+    #: The fraction of normal scans to leave unflagged.
+    specificity: float = Field(0.85, gt=0, le=1)
 
 
 class PetModelSettings(ModelSettings):
@@ -121,6 +123,15 @@ class PetModelSettings(ModelSettings):
     @property
     def use_ct(self) -> bool:
         return False
+
+    @property
+    def needs_ct(self) -> bool:
+        return self.use_ct
+
+    @property
+    def even_odds(self) -> float | None:
+        """For a map of log odds: the value at which a voxel is as likely lesion as not."""
+        return None
 
 
 class PetJob(JobSettings):
@@ -142,4 +153,4 @@ class PetJob(JobSettings):
     @property
     def cohort(self) -> PetCohort:
         switch = next((key for key, _ in leaves(type(self)) if key.endswith("use_ct")), None)
-        return PetCohort(self.data, self.model.use_ct, switch, self.calibration.rule)
+        return PetCohort(self.data, self.model.needs_ct, self.model.use_ct, switch, self.calibration.rule)

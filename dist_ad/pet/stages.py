@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dist_ad.pet.settings import Channel, FieldOfView, PetJob, TrainingImages
+from dist_ad.pet.settings import Channel, FieldOfView, Intensity, PetJob, Shape, TrainingImages
 from dist_ad.pipeline.job import LISTINGS, TRAIN
-from dist_ad.stage import Stage, StageContext
+from dist_ad.stage import WEIGHTS, Stage, StageContext
 from dist_ad.train.stage import TrainingStage
 
 if TYPE_CHECKING:
     from dist_ad.pet.space.volumes import Volumes
+
+ATLAS_WEIGHTS = f"atlas/{WEIGHTS}"
 
 
 class LearnTemplate(Stage):
@@ -36,6 +38,17 @@ class Resample(Stage):
         from dist_ad.pet.space.preparing import resample
 
         resample(self, context)
+
+
+class LearnAtlas(Stage):
+    name, needs, makes_weights = "atlas", ("resample/train",), True
+    shape: Shape
+    intensity: Intensity
+
+    def run(self, context: StageContext) -> None:
+        from dist_ad.pet.space.atlas import learn_atlas
+
+        learn_atlas(context, self.shape, self.intensity)
 
 
 def common_space(job: PetJob) -> list[Stage]:

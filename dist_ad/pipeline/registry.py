@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MODALITIES = {"pet": "dist_ad.pet.modality:PET", "oct": "dist_ad.oct.modality:OCT"}
 DETECTORS = {
     "pet_performer": "dist_ad.pet.detectors.performer:PerformerDetector",
+    "pet_unet": "dist_ad.pet.detectors.unet:UnetDetector",
     "pet_baseline": "dist_ad.pet.detectors.baselines:BaselineDetector",
     "oct_vqgan": "dist_ad.oct.detectors.vqgan:VqganDetector",
     "oct_features": "dist_ad.oct.detectors.features:FeaturesDetector",

@@ -18,8 +18,8 @@ NOTES = {
 def threshold_texts(used: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, str]:
     """Each threshold that is `used`, and where it comes from, by its title."""
     how, texts = model["calibration"], {}
-    for key in (key for key in used if key.endswith("threshold")):
-        origin = f"calibrated by the rule '{how[key.replace('threshold', 'rule')]}' on {how['on']}"
+    for key in (key for key in used if key.endswith("threshold") and used[key] is not None):
+        origin = f"calibrated by the rule '{how.get(key.replace('threshold', 'rule'))}' on {how['on']}"
         texts[key.replace("_", " ").capitalize()] = f"{used[key]:.4g}, {origin if used[key] == model[key] else 'given'}"
     return texts
 

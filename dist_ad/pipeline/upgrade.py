@@ -27,6 +27,7 @@ PERFORMER_ADDITIONS: dict[int, Json] = {
     2: {"field_of_view": {"registration": "none"}},
     3: {"score": {"atlas_weight": 0, "outline_mm": 0}},
     4: {"score": {"surprise_weight": 0}},
+    5: {"score": {"unet": False}},
 }
 
 
@@ -37,16 +38,20 @@ def _settings(settings: Json, kind: str, version: int) -> Json:
             settings |= {name: settings[name] | absent for name, absent in sections.items()}
     if kind.startswith("pet_") and version < 4:
         settings["growing"]["peak"] = "voxel"
+    if kind.startswith("pet_") and version < 5:
+        settings["growing"]["whole_from_mm"] = None
     return settings
 
 
 def description(found: Json) -> Json:
     """A model.json."""
-    _settings(found["settings"], found["kind"], found["format_version"])
+    settings = _settings(found["settings"], found["kind"], found["format_version"])
+    if found["kind"] == "pet_performer":
+        settings.setdefault("unet", None)
     if "on" not in (how := found["calibration"]):
         how["on"] = f"{how['scans']} validation scans"
     added = {"package": "dist_ad", "modality": found["kind"].partition("_")[0], "detector_version": 1, "competence": {}}
-    return added | found
+    return added | ({"scan_threshold": None} if added["modality"] == "pet" else {}) | found
 
 
 def record(found: Json) -> Json:
@@ -58,7 +63,8 @@ def recipe(found: Json, version: int) -> Json:
     """A detection.json. Version 1 repeated a PET model's growing, and gave a baseline the Performer's sampling."""
     model = description(found["model"])
     unused = () if version > 1 else ("growing",) if model["kind"] == "pet_performer" else ("growing", "sampling")
-    return {key: value for key, value in found.items() if key not in unused} | {"model": model}
+    added = {"scan_threshold": None} if model["modality"] == "pet" else {}
+    return added | {key: value for key, value in found.items() if key not in unused} | {"model": model}
 
 
 def metrics(found: Json) -> Json:

@@ -53,10 +53,11 @@ def _validate(engine: Engine, samples: Samples, most: int) -> Mapping[str, Tenso
     for index in range(min(most, len(samples))):
         draws = [Draw(index, seed_from("validation", index))]
         results.append(engine.evaluate(load_batch(samples, draws, engine.device.place), draws))
-    return {
-        f"validation/{name}": first if name.startswith(PICTURE) else torch.cat([r[name] for r in results]).mean()
+    means = {
+        f"validation/{name}": first if name.startswith(PICTURE) else torch.cat([r[name] for r in results]).nanmean()
         for name, first in results[0].items()
     }
+    return {name: value for name, value in means.items() if not value.isnan().all()}
 
 
 def build_engine(name: str, task: Task, training: Training, device: Device, resume: tuple[int, State] | None) -> Engine:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from dist_ad.config.training import Start, Training
-from dist_ad.errors import UserError
+from dist_ad.errors import UserError, log
 from dist_ad.files import digest_path, seed_from
 from dist_ad.stage import WEIGHTS, Stage, StageContext
 
@@ -33,7 +33,7 @@ class TrainingStage(Stage):
         import torch
 
         from dist_ad.distributed import world
-        from dist_ad.networks.weights import load_weights, save_weights
+        from dist_ad.networks.weights import holds_weights, load_weights, save_weights
         from dist_ad.train.loop import train
 
         samples, validation = self.samples(context, "train"), self.samples(context, "val")
@@ -42,7 +42,10 @@ class TrainingStage(Stage):
         if initial := self.start.init_from:
             if digest_path(initial) != context.contents[str(initial)]:
                 raise UserError(f"init_from: {initial.parent} has changed since the launch. Launch again.")
-            load_weights(task.network, initial, prefix=f"{self.name}.")
+            if holds_weights(initial, prefix := f"{self.name}."):
+                load_weights(task.network, initial, prefix)
+            else:
+                log.warning(f"{self.name}: {initial.parent} has no such network, so this one starts untrained")
         weights = train(context, task, self.training, samples, validation, seed)
         if world.current().is_main:
             save_weights(context.out / WEIGHTS, weights)

@@ -33,7 +33,8 @@ class Task(nn.Module, ABC):
     def forward(self, batch: Batch, draws: Sequence[Draw]) -> dict[str, Tensor]:
         """Measures, each with one value a sample. LOSS is minimised.
 
-        In evaluation mode, names that start with PICTURE may hold grey images from 0 to 1.
+        In evaluation mode, names that start with PICTURE may hold grey images from 0 to 1, and NaN leaves a sample
+        out of a measure's mean.
         """
 
     def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:

@@ -122,7 +122,7 @@ def test_all_48_axis_orders_and_an_oblique_grid_round_trip(template):
 def test_planes_that_no_training_scan_reaches_are_not_assessed():
     template = learned([part_of(phantom(seed, 12, False), 0, 45) for seed in range(2)])
     seen = view(SCAN, FIELD, template)
-    assessed = to_scan(*template.learned_part(seen.suv[None], seen.grid), SCAN.suv.grid)[1]
+    assessed = to_scan(seen.suv[None], seen.grid, SCAN.suv.grid, template.learned_planes(seen.grid.shape[2], False))[1]
     assert assessed[18, 12, 3:41].all() and not assessed[..., 48:].any()
 
 

@@ -152,8 +152,7 @@ def test_calibrating_on_the_validation_scans_gives_the_runs_thresholds_and_norma
     model = load_model(tmp_path / "normal", FP32)
     cases = find_cases(model.modality, scans / "val")
     normal = [model.score(scan).score for case in cases if case.label_of(scan := case.read()) == "normal"]
-    # A PET threshold has a floor.
-    assert model.description["threshold"] in (pytest.approx(max(normal), rel=1e-3), 0.5)
+    assert model.description.get("scan_threshold", model.description["threshold"]) == pytest.approx(max(normal), 1e-3)
 
 
 def test_a_bad_case_is_named_and_the_others_finish(name, run, scans, tmp_path):

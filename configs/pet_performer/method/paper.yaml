@@ -4,12 +4,11 @@ performer:
     local_ct: false
 score:
   kind: kde
-  surprise_weight: 0
-  atlas_weight: 0
-  outline_mm: 0
+  unet: false
 suspects:
   enabled: false
 growing:
   basis: suv
   peak: voxel
   share_of_threshold: 0
+  whole_from_mm: null

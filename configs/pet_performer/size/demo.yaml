@@ -31,6 +31,10 @@ performer:
     schedule: cosine
     warmup_steps: 30
     betas: [0.9, 0.99]
+unet:
+  network: {widths: [16, 32], residual_blocks: 1}
+  crop: [24, 24, 32]
+  training: {steps: 400, batch_size: 2, learning_rate: 6e-3, warmup_steps: 20}
 logging:
   validations: 4
 resources:

@@ -32,5 +32,9 @@ performer:
     learning_rate: 3e-3
     schedule: cosine
     betas: [0.9, 0.99]
+unet:
+  network: {widths: [24, 48, 64]}
+  crop: [40, 40, 48]
+  training: {steps: 10000, batch_size: 2, learning_rate: 4e-3}
 resources:
   all: {cpus_per_rank: 2, memory_gb_per_rank: 4, minutes: 120}

@@ -20,16 +20,26 @@ def _on_device(values: object, like: Tensor) -> Tensor:
     return torch.as_tensor(np.asarray(values, np.float32)).to(like.device, non_blocking=True)
 
 
+def _corner(rng: np.random.Generator, whole: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    # Drawn a little beyond the ends, or crops would seldom reach the faces of the volume.
+    return rng.integers(-(shape // 4), whole - shape + shape // 4, endpoint=True).clip(0, whole - shape)
+
+
+def crop_box(seed: int, whole: Sequence[int], crop: Sequence[int]) -> tuple[slice, ...]:
+    """Where `warp` takes its crop under this seed, before any bending."""
+    corner = _corner(np.random.default_rng(seed_from(seed, "warp")), np.array(whole), np.array(crop))
+    return tuple(map(slice, corner, corner + crop))
+
+
 def warp(
     volume: Tensor, seed: int, settings: Augmentation, spacing_mm: Sequence[float], crop: Sequence[int] | None
 ) -> Tensor:
     """A random crop of (x, y, z), perhaps shifted, zoomed and bent. One seed gives PET and CT the same warp."""
     rng = np.random.default_rng(seed_from(seed, "warp"))
     whole, shape, spacing = np.array(volume.shape), np.array(crop or volume.shape), np.array(spacing_mm)
-    # Drawn a little beyond the ends, or crops would seldom reach the faces of the volume.
-    corner = rng.integers(-(shape // 4), whole - shape + shape // 4, endpoint=True).clip(0, whole - shape)
+    corner = _corner(rng, whole, shape)
     if rng.random() >= settings.probability:
-        return volume[tuple(slice(start, start + side) for start, side in zip(corner, shape, strict=True))].float()
+        return volume[tuple(map(slice, corner, corner + shape))].float()
 
     zoom = 1 + rng.uniform(-1, 1, 3) * settings.zoom
     centre = corner + (shape - 1) / 2 + rng.uniform(-1, 1, 3) * settings.shift_mm / spacing

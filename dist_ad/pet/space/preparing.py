@@ -6,7 +6,6 @@ The last bits of a product depend on the number of threads that share it, so eac
 from functools import partial
 
 import numpy as np
-from safetensors import safe_open
 from threadpoolctl import threadpool_limits
 
 from dist_ad.data.listings import read_listing
@@ -14,13 +13,14 @@ from dist_ad.data.volume_store import VolumeStore
 from dist_ad.distributed.threads import for_each, in_helpers
 from dist_ad.errors import log, raise_for_failed_cases
 from dist_ad.files import remove_drafts
-from dist_ad.networks.weights import load_weights, save_weights
+from dist_ad.imaging.volume import Volume
+from dist_ad.networks.weights import holds_weights, load_weights, save_weights
 from dist_ad.pet.modality import PET
 from dist_ad.pet.scan import PetCase
 from dist_ad.pet.space.registration import Sketch, sketch
 from dist_ad.pet.space.template import Template
-from dist_ad.pet.space.view import view
-from dist_ad.pet.space.volumes import VIEWS, open_template
+from dist_ad.pet.space.view import onto, view
+from dist_ad.pet.space.volumes import OUTLINES, VIEWS, open_template
 from dist_ad.pet.stages import LearnTemplate, Resample
 from dist_ad.pipeline.job import TRAIN
 from dist_ad.pipeline.shard import listed
@@ -31,12 +31,13 @@ TEMPLATE_SCANS = 48
 
 def learn_template(stage: LearnTemplate, context: StageContext) -> None:
     template = Template(stage.use_ct)
-    if stage.init_from and "template.anatomy" in safe_open(stage.init_from, "pt").keys():  # noqa: SIM118
+    if stage.init_from and holds_weights(stage.init_from, "template."):
         # The networks have learned where things lie in their own space.
         load_weights(template, stage.init_from, prefix="template.")
     else:
         store = PET.store(context.inputs[TRAIN].parent / "store")
         cases = sorted(read_listing(context.inputs[TRAIN], store), key=lambda case: store.content_digest(case.name))
+        cases = [case for case in cases if case.has_ct or not stage.use_ct]
 
         def read(case: PetCase) -> tuple[Sketch, np.ndarray]:
             scan = case.read()
@@ -50,10 +51,14 @@ def learn_template(stage: LearnTemplate, context: StageContext) -> None:
 
 
 def resample(stage: Resample, context: StageContext) -> None:
-    template = open_template(context)
+    template, masks = open_template(context), VolumeStore(context.out / "masks", OUTLINES, create=True)
+    remove_drafts(masks.root)
 
     def add(views: VolumeStore, case: PetCase) -> list[str]:
-        seen = view(case.read(), stage.field_of_view, template)
+        seen = view(scan := case.read(), stage.field_of_view, template)
+        if scan.mask is not None and scan.mask.any():
+            outline = onto(Volume(scan.mask.astype(np.float32), scan.suv.affine), seen.grid, 0) > 0.5
+            masks.write(case.name, {"mask": outline.byte().numpy()}, {})
         arrays = {"pet": seen.suv.clamp(max=65504).half().numpy()}
         arrays |= {} if seen.ct is None else {"ct": seen.ct.round().short().numpy()}
         views.write(case.name, arrays, {"affine": seen.grid.affine.tolist()})

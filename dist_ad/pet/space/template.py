@@ -43,14 +43,13 @@ class Template(nn.Module):
     def spacing_mm(self) -> tuple[float, ...]:
         return tuple(self.field_affine.diagonal()[:3].tolist())
 
-    def learned_part(self, maps: Tensor, grid: Grid) -> tuple[Tensor, Grid]:
-        """`maps` without the field's planes that the training scans do not reach, where the networks expect air."""
+    def learned_planes(self, planes: int, to_the_edge: bool) -> slice:
+        """Of the field's `planes`, those that the training scans reach. In the others, the networks expect air."""
         known_mm = self.anatomy[0].flatten(0, 1).any(0).nonzero()[[0, -1], 0] * STEP_MM + TEMPLATE.affine[2, 3]
+        known_mm = known_mm + known_mm.new_tensor([-1, 1]) * to_the_edge * STEP_MM / 2
         lowest, highest = ((known_mm - self.field_affine[2, 3]) / self.field_affine[2, 2]).tolist()
-        shift = np.eye(4)
-        shift[2, 3] = first = min(max(0, math.ceil(lowest)), grid.shape[2] - 1)
-        maps = maps[..., first : max(first, math.floor(highest)) + 1]
-        return maps, Grid(tuple(maps.shape[1:]), grid.affine @ shift)
+        first = min(max(0, math.ceil(lowest)), planes - 1)
+        return slice(first, min(max(first, math.floor(highest)) + 1, planes))
 
     def learn(self, sketches: Sequence[Sketch], native_spacing_mm: np.ndarray, field: FieldOfView) -> None:
         """Starts from the scan of median length, then shifts all scans to their mean, and then fits them to it."""

@@ -1,5 +1,6 @@
 """Takes a scan to the model's field of view, and maps back to the scan."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +12,13 @@ from dist_ad.imaging.volume import Grid, Volume, transform
 from dist_ad.ops.warp import warp
 from dist_ad.pet.scan import AIR_HU, BODY_SUV, Scan
 from dist_ad.pet.settings import FieldOfView
-from dist_ad.pet.space.registration import Fit, Sketch, sketch
+from dist_ad.pet.space.registration import STEP_MM, Fit, Sketch, sketch
 from dist_ad.pet.space.template import Template
 
 #: A plane with less body than this fraction of the fullest one's is noise, or a line to the injection site.
 LEAST_PLANE_FRACTION = 0.02
+#: Sideways they hold the arms, and below a tumour that crosses the field's end.
+WIDEST_MARGINS_MM = np.array([200, 200, 90])
 CPU = torch.device("cpu")
 
 
@@ -49,7 +52,7 @@ def _centred(suv: Volume, field: FieldOfView) -> Grid:
     return Grid(field.shape, affine)
 
 
-def _onto(volume: Volume, grid: Grid, outside: float, place: torch.device) -> Tensor:
+def onto(volume: Volume, grid: Grid, outside: float, place: torch.device = CPU) -> Tensor:
     volume = volume.as_ras()
     if is_parallel(volume.grid, grid):
         return torch.from_numpy(resample(volume, grid, outside)).to(place)
@@ -61,8 +64,36 @@ def _onto(volume: Volume, grid: Grid, outside: float, place: torch.device) -> Te
     return warp(voxels[None], np.linalg.inv(volume.affine) @ grid.affine, grid.shape)[0][0] + outside
 
 
-def view(scan: Scan, field: FieldOfView, template: Template | None, place: torch.device = CPU) -> View:
-    """Without a template, the field is centred on the body."""
+def _moved(grid: Grid, first: Sequence[int], shape: Sequence[int]) -> Grid:
+    shift = np.eye(4)
+    shift[:3, 3] = first
+    return Grid(tuple(shape), grid.affine @ shift)
+
+
+def _widened(grid: Grid, body_mm: np.ndarray, step: int) -> Grid:
+    """By multiples of `step`, until it holds the body: equally on both sides, in front and behind, and below.
+
+    Not above, where a network that has never seen a head would take that for a tumour.
+    """
+    shape, points = np.array(grid.shape), transform(np.linalg.inv(grid.affine), body_mm)
+    beyond, widest = abs(points - (shape - 1) / 2) - shape / 2, WIDEST_MARGINS_MM / grid.spacing_mm
+    is_near = (beyond[:, 2] <= widest[2]) & (points[:, 2] < shape[2] - 0.5)
+    beyond[:, 2] = -0.5 - points[:, 2]
+    needed = beyond[is_near].max(0, initial=-np.inf) + STEP_MM / 2 / grid.spacing_mm
+    margins = np.ceil(needed.clip(0, widest) / step).astype(int) * step
+    return _moved(grid, (-margins).tolist(), (shape + margins * [2, 2, 1]).tolist())
+
+
+def field_box(widened: Sequence[int], field: Sequence[int]) -> tuple[slice, ...]:
+    """Where the field of view lies in a view that may have been widened."""
+    first = np.subtract(widened, field) // [2, 2, 1]
+    return tuple(map(slice, first.tolist(), (first + field).tolist()))
+
+
+def view(
+    scan: Scan, field: FieldOfView, template: Template | None, place: torch.device = CPU, margin_step: int = 0
+) -> View:
+    """Without a template, the field is centred on the body. With a `margin_step`, it is widened to the body's edge."""
     warnings, placed = [], None
     if template is None:
         grid = _centred(scan.suv, field)
@@ -74,11 +105,16 @@ def view(scan: Scan, field: FieldOfView, template: Template | None, place: torch
                 f"Its anatomy is too short or too unlike the training scans' to be registered (agreement "
                 f"{fit.agreement:.2f}). Check its coverage and orientation."
             )
-    ct = None if scan.ct is None else _onto(Volume(scan.ct, scan.suv.affine), grid, AIR_HU, place)
-    return View(grid, _onto(scan.suv, grid, 0, place).clamp(min=0), ct, warnings, placed)
+    if margin_step:
+        own = placed[0] if placed else sketch(scan, use_ct=False)
+        grid = _widened(grid, own.points_mm(own.body), margin_step)
+    ct = None if scan.ct is None else onto(Volume(scan.ct, scan.suv.affine), grid, AIR_HU, place)
+    return View(grid, onto(scan.suv, grid, 0, place).clamp(min=0), ct, warnings, placed)
 
 
-def to_scan(maps: Tensor, seen: Grid, scan: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """`maps` (channel, *seen.shape) on the scan's own grid, and which of its voxels they cover."""
+def to_scan(maps: Tensor, seen: Grid, scan: Grid, planes: slice = slice(0, None)) -> tuple[np.ndarray, np.ndarray]:
+    """These `planes` of `maps` (channel, *seen.shape) on the scan's own grid, and which of its voxels they cover."""
+    maps = maps[..., planes]
+    seen = _moved(seen, (0, 0, planes.start), maps.shape[1:])
     values, covered = warp(maps.float(), np.linalg.inv(seen.affine) @ scan.affine, scan.shape)
     return values.cpu().numpy(), covered.cpu().numpy()

@@ -5,9 +5,10 @@ from dataclasses import field
 from typing import TYPE_CHECKING
 
 from dist_ad.errors import log
+from dist_ad.pet.detectors.unet import unet_stage
 from dist_ad.pet.modality import PetDetector
-from dist_ad.pet.settings import Channel, Intensity, Shape, TrainingImages
-from dist_ad.pet.stages import PetTraining, common_space
+from dist_ad.pet.settings import MASKS, Channel, Intensity, TrainingImages
+from dist_ad.pet.stages import ATLAS_WEIGHTS, LearnAtlas, PetTraining, common_space
 from dist_ad.stage import WEIGHTS, Stage, StageContext
 from dist_ad.train.pretrained import lpips_weights
 from dist_ad.train.stage import TrainingStage
@@ -16,17 +17,6 @@ from .settings import PerformerJob, PerformerNetwork, PerformerSettings, SliceLp
 if TYPE_CHECKING:
     from dist_ad.train.task import Samples, Task
     from .predictor import PerformerPredictor
-
-
-class LearnAtlas(Stage):
-    name, needs, makes_weights = "atlas", ("resample/train",), True
-    shape: Shape
-    intensity: Intensity
-
-    def run(self, context: StageContext) -> None:
-        from .atlas import learn_atlas
-
-        learn_atlas(context, self.shape, self.intensity)
 
 
 class TrainVqgan(PetTraining):
@@ -81,7 +71,7 @@ class FindSuspects(OverCopies):
 
     @property
     def needs(self) -> tuple[str, ...]:
-        return *self.images.needs, f"atlas/{WEIGHTS}"
+        return *self.images.needs, ATLAS_WEIGHTS
 
     def run(self, context: StageContext) -> None:
         from .tokens import find_suspects
@@ -90,27 +80,31 @@ class FindSuspects(OverCopies):
 
 
 class TrainPerformer(TrainingStage):
-    name = "performer"
+    name, watches = "performer", (f"pet_vqgan/{WEIGHTS}", "resample/val", MASKS)
     network: PerformerNetwork
     grid: tuple[int, ...]
     codes: tuple[int, ...]
     without_suspects: bool
-    #: Only TensorBoard's fraction of marked tokens depends on it.
+    #: Only what TensorBoard shows depends on these.
     mark_below: float = field(compare=False)
+    vqgan: VqganNetwork = field(compare=False)
+    intensity: Intensity = field(compare=False)
 
     @property
     def needs(self) -> tuple[str, ...]:
         return "tokenise/train", "tokenise/val", *(["suspects/train"] if self.without_suspects else [])
 
     def samples(self, context: StageContext, split: str) -> "Samples":
-        from .transformer_task import Sequences
+        from .transformer_task import Sequences, SequencesWithMasks
 
-        return Sequences(*(path for need, path in context.inputs.items() if need.endswith(f"/{split}")))
+        if split == "val":
+            return SequencesWithMasks(self, context)
+        return Sequences(*(context.inputs[need] for need in self.needs if need.endswith("/train")))
 
     def task(self, context: StageContext, total_steps: int) -> "Task":
         from .transformer_task import PerformerTask
 
-        return PerformerTask(self)
+        return PerformerTask(self, context.inputs.get(self.watches[0]))
 
 
 class PerformerDetector(PetDetector[PerformerJob, PerformerSettings]):
@@ -119,8 +113,10 @@ class PerformerDetector(PetDetector[PerformerJob, PerformerSettings]):
     def stages(self, job: PerformerJob) -> Iterator[Stage]:
         model, copies = job.model, job.performer.augmentations
         yield from common_space(job)
-        if job.suspects.enabled or job.score.atlas_weight:
+        if job.suspects.enabled or job.score.atlas_weight or job.score.unet:
             yield LearnAtlas(shape=job.field_of_view.shape, intensity=job.intensity)
+        if job.score.unet:
+            yield unet_stage(job, job.unet)
         for channel, vqgan in job.vqgans.items():
             kind, lpips = TrainCtVqgan if channel == "ct" else TrainVqgan, job.lpips if vqgan.loss.lpips else None
             yield kind.of(job, training=vqgan.training, channels=(channel,), vqgan=vqgan, lpips=lpips)
@@ -136,6 +132,8 @@ class PerformerDetector(PetDetector[PerformerJob, PerformerSettings]):
             codes=model.codes,
             without_suspects=job.suspects.enabled,
             mark_below=job.sampling.mark_below,
+            vqgan=model.pet_vqgan,
+            intensity=job.intensity,
         )
 
     def build(self, settings: PerformerSettings) -> "PerformerPredictor":

@@ -1,4 +1,4 @@
-"""Three networks and an atlas, which turn a scan into an anomaly map."""
+"""Four networks and an atlas, which turn a scan into an anomaly map."""
 
 from functools import partial
 from pathlib import Path
@@ -10,12 +10,16 @@ from torch import Tensor
 from dist_ad.distributed.world import ALONE, World
 from dist_ad.files import digest, seed_from
 from dist_ad.networks.runtime import Device
+from dist_ad.pet.detectors.unet.network import Unet
+from dist_ad.pet.detectors.unet.predictor import log_odds
+from dist_ad.pet.detectors.unet.settings import EVEN_ODDS
 from dist_ad.pet.predictor import PetOptions, PetPredictor, Scored
+from dist_ad.pet.space.atlas import Atlas
 from dist_ad.pet.space.intensity import to_network
+from dist_ad.pet.space.view import field_box
 from dist_ad.train.checkpoints import weights_digest
-from .atlas import Atlas
 from .healing import heal, kept, token_probabilities
-from .scoring import observed, reconstruct, refine_edges, score_samples, surprise, weighed
+from .scoring import log_evidence, observed, reconstruct, refine_edges, score_samples, surprise, weighed
 from .settings import PerformerSettings, Sampling
 from .transformer import Performer
 from .vqgan import Vqgan3d
@@ -32,7 +36,9 @@ class PerformerPredictor(PetPredictor):
 
     def __init__(self, settings: PerformerSettings) -> None:
         super().__init__(settings)
-        self.atlas = Atlas(settings.field_of_view.shape) if settings.score.atlas_weight else None
+        self.atlas = Atlas(settings.field_of_view.shape) if settings.score.atlas_weight or settings.unet else None
+        self.unet = Unet(settings.unet) if settings.unet else None
+        self.margin_step = settings.unet.stride if settings.unet else 0
         self.pet_vqgan = Vqgan3d(settings.pet_vqgan)
         self.ct_vqgan = Vqgan3d(settings.ct_vqgan) if settings.ct_vqgan else None
         self.performer = Performer(settings.performer, settings.token_grid, *settings.codes)
@@ -45,7 +51,7 @@ class PerformerPredictor(PetPredictor):
     def ready(self, device: Device, team: World = ALONE, cache: Path | None = None) -> Self:
         self.healed_folder = cache and cache / "healed" / weights_digest(self.performer.state_dict())
         # Autocast would convert these weights in each of healing's thousands of steps.
-        for module in self.modules() if device.bf16 else ():
+        for module in self.performer.modules() if device.bf16 else ():
             if isinstance(module, torch.nn.Linear):
                 module.bfloat16()
         return super().ready(device, team, cache)
@@ -69,6 +75,20 @@ class PerformerPredictor(PetPredictor):
         return torch.cat(healed).unflatten(1, self.performer.grid)
 
     def score(self, suv: Tensor, ct: Tensor | None) -> Scored:
+        """Beyond the field of view, and without a CT to attend to, the U-Net judges alone."""
+        ct = ct if self.settings.use_ct else None
+        if not (self.unet and self.atlas):
+            return self.by_healing(suv, ct)
+        with self.device.autocast():
+            logits, healed = log_odds(self.unet, self.atlas, suv, ct, self.spacing_mm)
+        marked_fraction = 0.0
+        if ct is not None or not self.settings.use_ct:
+            field = field_box(suv.shape, self.settings.field_of_view.shape)
+            scores, _, marked_fraction = self.by_healing(suv[field], None if ct is None else ct[field])
+            logits[field] += log_evidence(scores)
+        return Scored((logits + EVEN_ODDS).relu(), healed, marked_fraction)
+
+    def by_healing(self, suv: Tensor, ct: Tensor | None) -> Scored:
         """The ranks of the team divide the sequences."""
         sampling, device, team = self.sampling, self.device, self.team
         with device.autocast():
@@ -95,10 +115,9 @@ class PerformerPredictor(PetPredictor):
         if weight := settings.score.surprise_weight:
             evidence = surprise(probabilities.view(self.performer.grid), settings.pet_vqgan.stride)
             scores = weighed(scores, evidence, weight)
-        if self.atlas:
+        if self.atlas and settings.score.atlas_weight:
             scores = weighed(scores, self.atlas(uptake), settings.score.atlas_weight)
         if not settings.score.outline_mm:
             return scores
-        spacing_mm = self.template.spacing_mm if self.template else settings.field_of_view.known_spacing_mm
-        radii = [round(settings.score.outline_mm / side) for side in spacing_mm]
+        radii = [round(settings.score.outline_mm / side) for side in self.spacing_mm]
         return refine_edges(scores, (uptake - healed).relu(), radii, settings.growing)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +11,7 @@ from dist_ad.distributed.world import ALONE, World
 from dist_ad.files import seed_from
 from dist_ad.networks.runtime import Device
 from dist_ad.ops.kde import KERNEL_PEAKS, block_width, kde_score, tail_score
+from dist_ad.ops.peaks import nearby_peak
 from dist_ad.pet.lesions import as_peaks
 from dist_ad.pet.settings import Growing, Intensity
 from dist_ad.pet.space.intensity import to_suv
@@ -20,6 +20,8 @@ from .vqgan import Vqgan3d
 
 #: Keeps the logarithm finite.
 LEAST_PROBABILITY = 1e-12
+#: Chosen on validation scans. The least score bounds how far healing can overrule the U-Net.
+EVIDENCE_WEIGHT, NEUTRAL_SCORE, LEAST_SCORE = 1.5, 5, 0.3
 
 
 def reconstruct(vqgan: Vqgan3d, tokens: Tensor, seeds: Sequence[int], decodes: int) -> Tensor:
@@ -38,13 +40,6 @@ def observed(suv: Tensor, intensity: Intensity) -> Tensor:
     return clipped + (suv - clipped).log1p()
 
 
-def _nearby_peak(values: Tensor, radii: Sequence[int]) -> Tensor:
-    for axis, radius in enumerate(radii):
-        padded = F.pad(values, [0, 0] * (2 - axis) + [radius, radius])
-        values = reduce(torch.maximum, (padded.narrow(axis, n, values.shape[axis]) for n in range(2 * radius + 1)))
-    return values
-
-
 def _enlarged(values: Tensor, times: int) -> Tensor:
     return F.interpolate(values[None, None], [side * times for side in values.shape], mode="nearest-exact")[0, 0]
 
@@ -53,7 +48,7 @@ def surprise(probabilities: Tensor, stride: int) -> Tensor:
     """For each voxel, minus the log probability of the least likely token within half a token of it."""
     values = -probabilities.clamp(min=LEAST_PROBABILITY).log()
     # Half a token is the finest that the result varies by.
-    values = _nearby_peak(_enlarged(values, 2), (1, 1, 1))
+    values = nearby_peak(_enlarged(values, 2), (1, 1, 1))
     return _enlarged(values, stride // 2)
 
 
@@ -61,11 +56,16 @@ def weighed(scores: Tensor, evidence: Tensor, weight: float) -> Tensor:
     return torch.where(scores > 0, scores ** (1 - weight) * evidence**weight, 0)
 
 
+def log_evidence(scores: Tensor) -> Tensor:
+    """What a score adds to the log odds of a lesion."""
+    return EVIDENCE_WEIGHT * ((scores + LEAST_SCORE) / NEUTRAL_SCORE).log()
+
+
 def refine_edges(scores: Tensor, excess: Tensor, radii: Sequence[int], growing: Growing) -> Tensor:
     """A scanner's blur gives a bright lesion a skirt that outscores the middle of a faint one. This takes the skirt
     away, and evens out the rest towards the lesion's own peak. The highest score hardly changes."""
-    top = _nearby_peak(scores, radii)
-    fraction = excess / (_nearby_peak(as_peaks(excess, growing) * (2 * scores > top), radii) + 1e-3)
+    top = nearby_peak(scores, radii)
+    fraction = excess / (nearby_peak(as_peaks(excess, growing) * (2 * scores > top), radii) + 1e-3)
     return (top * scores).sqrt() * (5 * (fraction / growing.share_of_peak - 1)).sigmoid()
 
 

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from dist_ad.config.networks import Codebook, DiscriminatorNetwork
 from dist_ad.config.section import Fraction, Section
 from dist_ad.config.training import Lpips, Training
+from dist_ad.pet.detectors.unet.settings import EVEN_ODDS, UnetNetwork, UnetTraining
 from dist_ad.pet.settings import CHANNELS, Channel, Growing, PetJob, PetModelSettings, Shape
 
 Kernel = Literal["exponential", "gaussian", "tophat", "epanechnikov", "linear", "cosine"]
@@ -88,10 +89,12 @@ class Score(Section):
     #: Added to the KDE's bandwidth, as a fraction of intensity.suv_ceiling.
     epsilon: PositiveFloat = 0.05
     #: Each of the next two weighs one more kind of evidence into the map, in a geometric mean with what came before.
-    surprise_weight: Fraction = 0.5
-    atlas_weight: Fraction = 0.33
+    surprise_weight: Fraction = 0
+    atlas_weight: Fraction = 0
     #: Edge refinement: this near a peak, the map fades where uptake is under growing.share_of_peak of the peak's.
-    outline_mm: float = Field(18, ge=0, le=100)
+    outline_mm: float = Field(0, ge=0, le=100)
+    #: Train a U-Net as `pet_unet` does, and add the score's evidence to its log odds.
+    unet: bool = True
 
 
 class Suspects(Section):
@@ -110,8 +113,17 @@ class PerformerSettings(PetModelSettings):
     pet_vqgan: VqganNetwork
     ct_vqgan: VqganNetwork | None
     performer: PerformerNetwork
+    unet: UnetNetwork | None
     sampling: Sampling
     score: Score
+
+    @property
+    def needs_ct(self) -> bool:
+        return self.use_ct and not self.unet
+
+    @property
+    def even_odds(self) -> float | None:
+        return EVEN_ODDS if self.unet else None
 
     @property
     def use_ct(self) -> bool:
@@ -131,10 +143,12 @@ class PerformerSettings(PetModelSettings):
 
 
 class PerformerJob(PetJob):
+    method: Literal["default", "generative", "paper"] = "default"  # type: ignore[assignment]
     lpips: SliceLpips = SliceLpips()
     pet_vqgan: Vqgan = Vqgan()
     ct_vqgan: Vqgan = Vqgan()
     performer: Transformer = Transformer()
+    unet: UnetTraining = UnetTraining()
     sampling: Sampling = Sampling()
     score: Score = Score()
     suspects: Suspects = Suspects()
@@ -146,7 +160,8 @@ class PerformerJob(PetJob):
     @property
     def model(self) -> PerformerSettings:
         networks = {"ct_vqgan": None} | {f"{channel}_vqgan": own.network for channel, own in self.vqgans.items()}
-        return PerformerSettings.of(self, performer=self.performer.network, **networks)
+        unet = self.unet.network if self.score.unet else None
+        return PerformerSettings.of(self, performer=self.performer.network, unet=unet, **networks)
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:

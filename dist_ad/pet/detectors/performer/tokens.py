@@ -12,14 +12,15 @@ from dist_ad.distributed.threads import ahead
 from dist_ad.files import seed_from
 from dist_ad.networks.runtime import Device
 from dist_ad.networks.weights import load_weights
+from dist_ad.pet.space.atlas import Atlas
 from dist_ad.pet.space.augment import augment, warp
 from dist_ad.pet.space.intensity import to_suv
 from dist_ad.pet.space.volumes import Volumes, with_spacing
+from dist_ad.pet.stages import ATLAS_WEIGHTS
 from dist_ad.progress import Progress
 from dist_ad.stage import WEIGHTS, StageContext
 from dist_ad.train.task import Batch
 from . import FindSuspects, OverCopies, Tokenise
-from .atlas import Atlas
 from .vqgan import Vqgan3d
 
 #: A tar is the unit of resuming, and of dividing the work among ranks.
@@ -78,7 +79,7 @@ def tokenise(stage: Tokenise, context: StageContext) -> None:
 def find_suspects(stage: FindSuspects, context: StageContext) -> None:
     """Which tokens of each training sequence hold uptake far above the atlas's."""
     images, device = with_spacing(stage.images, context), Device.choose(context.execution.runtime)
-    load_weights(atlas := Atlas((field := images.field_of_view).shape), context.inputs[f"atlas/{WEIGHTS}"])
+    load_weights(atlas := Atlas((field := images.field_of_view).shape), context.inputs[ATLAS_WEIGHTS])
     device.prepare(atlas)
 
     def encode(scan: Batch, seeds: Sequence[int | None]) -> Iterator[Grids]:

@@ -26,6 +26,10 @@ UPPER_QUANTILE = 0.95
 LEAST_SPREAD_SUV, LEAST_SPREAD_FRACTION = 0.1, 0.1
 
 
+def excess(suv: Tensor, median: Tensor, spread: Tensor, scale: Tensor | float = 1) -> Tensor:
+    return ((suv - scale * median) / (LEAST_SPREAD_SUV + scale * (spread + LEAST_SPREAD_FRACTION * median))).relu()
+
+
 class Atlas(nn.Module):
     median: Tensor
     spread: Tensor
@@ -47,7 +51,7 @@ class Atlas(nn.Module):
         median, spread = self.median.float(), self.spread.float()
         ratios = (suv / median).where((median > 2 * BODY_SUV) & (suv > BODY_SUV), torch.nan)
         scale = ratios.flatten()[::7].nanmedian().nan_to_num(1).clamp(0.5, 2)
-        return ((suv - scale * median) / (LEAST_SPREAD_SUV + scale * (spread + LEAST_SPREAD_FRACTION * median))).relu()
+        return excess(suv, median, spread, scale)
 
 
 def learn_atlas(context: StageContext, shape: Sequence[int], intensity: Intensity) -> None:
