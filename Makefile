@@ -64,8 +64,9 @@ gpu-checks: install
 gpu-tests: install
 	$(GPU_PYTHON) -m pytest --numprocesses=6 -m '' tests/gpu tests/ops
 
-GPU_DEMOS := pet fused zero3 oct features
+GPU_DEMOS := pet unet fused zero3 oct features
 demo-pet := demo pet
+demo-unet := launch pet_unet size=demo data.source=phantoms cluster=local
 demo-fused := demo pet runtime.kernels=fused runtime.cuda_graphs=true
 demo-zero3 := demo pet engine=zero3
 demo-oct := demo oct

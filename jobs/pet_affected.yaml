@@ -2,6 +2,7 @@
 job: pet_performer
 size: paper
 run_dir: runs/pet_affected
+method: generative
 sweep:
   data.source: [data/pet-none, data/pet-half, data/pet-all]
   suspects.enabled: [false, true]

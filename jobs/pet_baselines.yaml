@@ -1,4 +1,4 @@
-# The PET paper's baselines, each autoencoder without and with CT, and then the Performer.
+# The PET paper's baselines, each autoencoder without and with CT, and then the Performer and the U-Net.
 job: pet_baseline
 size: paper
 run_dir: runs/pet_baselines
@@ -17,4 +17,5 @@ variants:
   - {name: ssim_ae+ct, method: ssim_ae, baseline.use_ct: true}
   - {name: f_anogan, method: f_anogan}
   - {name: paper, job: pet_performer, method: paper}
-  - {name: default, job: pet_performer, method: default}
+  - {name: default, job: pet_performer, method: default, data.require_ct: true}
+  - {name: unet, job: pet_unet, data.require_ct: true}

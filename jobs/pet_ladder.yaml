@@ -46,3 +46,4 @@ variants:
     method: generative
   - name: unet
     method: default
+    data.require_ct: true

@@ -1,6 +1,7 @@
-# Every part of the PET job, at a size that takes seconds.
+# Every part of the PET job, at a size that takes seconds. method=default adds the U-Net, whose untrained maps are flat.
 job: pet_performer
 size: demo
+method: generative
 cluster: local
 run_dir: runs/tiny
 data:

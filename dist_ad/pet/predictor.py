@@ -80,6 +80,7 @@ class PetPredictor(Predictor[Scan, Scan, PetPrediction, PetPrediction]):
         (values, healed), assessed = self._on_scan(torch.stack([scored.map, scored.healed]), seen.grid, scan.suv.grid)
         healed = np.where(assessed, healed, scan.suv.voxels)
         found = self._readings(scan, seen.placed) | readings.healing(seen.suv, scored.healed)
+        found["lacks_ct"] = float(self.settings.use_ct and scan.ct is None)
         found["assessed"] = float(assessed[scan.image > min(BODY_SUV, scan.image.max() / 2)].mean())
         return [PetPrediction(float(values.max()), values, healed, assessed, scored.marked_fraction, readings=found)]
 

@@ -33,6 +33,8 @@ def at_threshold(scan: Scan, prediction: PetPrediction, recipe: Recipe) -> PetRe
     warnings = list(scan.notes.get("warnings", ()))
     if (fraction := prediction.readings["assessed"]) < 0.99:
         warnings.append(f"{1 - fraction:.0%} of the body is outside the field of view, and was not assessed.")
+    if prediction.readings.get("lacks_ct"):
+        warnings.append("It has no CT, so the U-Net judged it from PET alone. Expect more false positives.")
     arrays = prediction.map, mask, healed, assessed, scan.suv.affine
     flagged = bool(table) and prediction.score > (recipe["scan_threshold"] or 0)
     return PetResult(prediction.score, flagged, *arrays, table, warnings, fraction, prediction.marked_fraction)
@@ -92,7 +94,8 @@ class PetResults(Results[PetCase, Scan, PetResult]):
         _, table = lesions.as_edited(self.placed_mask(record["case"]), record["lesion_table"])
         if table == record["lesion_table"]:
             return {}
-        return _totals(table) | ({} if record["flagged"] is None else {"flagged": int(bool(table))})
+        flagged = bool(table) and (record["flagged"] or any(row.get("added") for row in table))
+        return _totals(table) | ({} if record["flagged"] is None else {"flagged": int(flagged)})
 
     def facts(self, record: Record) -> tuple[dict[str, str], list[dict[str, str]], list[str]]:
         facts = {"Score": f"{record['score']:.1f}", "Lesions": str(record["lesions"])}

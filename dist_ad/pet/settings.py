@@ -2,13 +2,13 @@
 
 import math
 from abc import abstractmethod
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from dist_ad.config.data import Data, Phantoms
 from dist_ad.config.layers import leaves
-from dist_ad.config.section import Fraction, Section
+from dist_ad.config.section import NOT_IN_KEY, Fraction, Section
 from dist_ad.pet.cohort import PetCohort
 from dist_ad.pipeline.detector import JobSettings, ModelSettings
 from dist_ad.stage import WEIGHTS
@@ -31,6 +31,8 @@ class PetPhantoms(Phantoms):
 class PetData(Data):
     #: Train only on scans that are known to be free of lesions.
     normal_only: bool = False
+    #: Refuse scans without CT even for a model that can do without, so that a study's variants see the same scans.
+    require_ct: Annotated[bool, NOT_IN_KEY] = False
     #: null takes the one that most training scans state, or else FDG.
     tracer: str | None = None
     phantoms: PetPhantoms = PetPhantoms()
@@ -153,4 +155,6 @@ class PetJob(JobSettings):
     @property
     def cohort(self) -> PetCohort:
         switch = next((key for key, _ in leaves(type(self)) if key.endswith("use_ct")), None)
-        return PetCohort(self.data, self.model.needs_ct, self.model.use_ct, switch, self.calibration.rule)
+        switch = "data.require_ct" if self.data.require_ct else switch
+        needs_ct = self.model.needs_ct or self.data.require_ct
+        return PetCohort(self.data, needs_ct, self.model.use_ct, switch, self.calibration.rule)

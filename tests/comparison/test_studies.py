@@ -19,12 +19,12 @@ from tests.support import TINY, TINY_OCT, dist_ad, only, read_csv
 #: Each study's variants, and how many times it runs some of its stages.
 STUDIES = {
     "pet_affected": (2, {"pet_vqgan": 1, "tokenise": 1, "performer": 2}),
-    "pet_baselines": (12, {"shard": 2, "baseline": 10, "performer": 2}),
+    "pet_baselines": (13, {"shard": 2, "baseline": 10, "performer": 2, "unet": 1}),
     "pet_codebooks": (24, {"resample": 1, "pet_vqgan": 24, "ct_vqgan": 0}),
     "pet_ct_codebooks": (4, {"pet_vqgan": 1, "ct_vqgan": 4}),
     "pet_external": (2, {"calibrate": 1, "external": 1, "detect": 2}),
     "pet_kernels": (18, {"performer": 1, "sample": 18}),
-    "pet_ladder": (10, {"performer": 3, "sample": 9}),
+    "pet_ladder": (11, {"performer": 3, "unet": 1, "sample": 10}),
     "pet_normal_only": (2, {"shard": 2}),
     "oct_baselines": (7, {"resample": 1, "baseline": 4, "vqgan": 3}),
     "oct_external": (2, {"calibrate": 1, "external": 1, "detect": 2}),

@@ -82,7 +82,7 @@ def test_calibration_without_masks_finds_a_useful_threshold(demo_run, tmp_path, 
             load_model(run / "model"),
         )
         normal = [model.score(case.read()).score for case in validation if case.label == "normal"]
-        assert len(normal) == 2 and metrics["threshold"] == max(normal)
+        assert len(normal) == 2 and metrics["scan_threshold"] == max(normal)
         assert metrics["flagged_share_with_lesions"] > 0.8
 
 
@@ -102,8 +102,7 @@ def test_detect_answers_on_the_inputs_own_grid(demo_run, tmp_path):
     write_scan(raw / "good", Scan(Volume(np.asarray(suv.dataobj), suv.affine), ct.get_fdata(), truth.get_fdata()))
     write_scan(raw / "no_ct", Scan(scan.suv))
 
-    done = dist_ad("detect", demo_run[0] / "model", raw, out, status=1)
-    assert "no_ct: This model attends to CT" in done.stderr
+    dist_ad("detect", demo_run[0] / "model", raw, out)
     for name in ("anomaly", "mask"):
         written = nib.load(out / "good" / f"{name}.nii.gz")
         assert written.shape == suv.shape and np.allclose(written.affine, suv.affine)
@@ -111,8 +110,8 @@ def test_detect_answers_on_the_inputs_own_grid(demo_run, tmp_path):
     np.testing.assert_allclose([float(top[f"{axis}_mm"]) for axis in "xyz"], centre + np.array([300, -40, 900]), atol=3)
     assert float(top["volume_ml"]) == pytest.approx(lesion.sum() * 0.125, rel=0.1)
     assert float(top["suv_max"]) == pytest.approx(suv.get_fdata().max(), abs=1e-3)
-    row, refused = read_csv(out / "scores.csv")
-    assert (refused["case"], refused["status"], refused["flagged"]) == ("no_ct", "failed", "")
+    row, without_ct = read_csv(out / "scores.csv")
+    assert (without_ct["case"], without_ct["status"]) == ("no_ct", "ok")
     assert (row["case"], row["source"], row["flagged"]) == ("good", str(raw / "good/SUV.nii.gz"), "1")
     assert float(row["score"]) == voxels(out / "good/anomaly.nii.gz").max()
     assert float(row["tumour_volume_ml"]) == pytest.approx(voxels(out / "good/mask.nii.gz").sum() * 0.125)

@@ -21,6 +21,11 @@ from tests.support import detect, dist_ad, only, read_csv
 
 ARCHIVE = "release-0.4.0.tar.xz"
 SCORING = {"sample", "calibrate", "detect", "evaluate", "report"}
+#: The changelog's step for a run that is to score as it did.
+AS_BEFORE = {
+    "pet": ["score.unet=false", "score.surprise_weight=0.5", "score.atlas_weight=0.33", "score.outline_mm=18"],
+    "oct": [],
+}
 MODELS = [
     ("pet", "performer"),
     ("pet", "z_score"),
@@ -69,7 +74,7 @@ def test_a_finished_study_opens_and_is_not_trained_again(old, name, store, count
     assert set(re.findall(r"(\w+) +to do", planned)) == SCORING
     figures = read_csv(run / "comparison.csv")
     for expected in (SCORING, set()):
-        assert redone(dist_ad("launch", f"{name}.yaml", cwd=old)) == expected
+        assert redone(dist_ad("launch", f"{name}.yaml", *AS_BEFORE[name], cwd=old)) == expected
     assert {path: path.read_bytes() for path in before} == before
     for new, earlier in zip(read_csv(run / "comparison.csv"), figures, strict=True):
         assert float(new["dice"]) == pytest.approx(float(earlier["dice"]), abs=1e-3)
@@ -79,7 +84,7 @@ def test_a_finished_study_opens_and_is_not_trained_again(old, name, store, count
 def test_a_half_trained_run_carries_on_from_its_checkpoint(old, name, stage, step):
     run = old / f"{name}-stopped"
     dist_ad("aggregate", run / "sweep" / stage, old / "so-far")
-    launch = "launch", f"{name}.yaml", f"run_dir={run}"
+    launch = "launch", f"{name}.yaml", f"run_dir={run}", *AS_BEFORE[name]
     done = dist_ad(*launch, f"variants={stage}", f"{stage}.training.steps=60", cwd=old)
     assert f"resuming after step {step}\n" in done.stderr and redone(done) == {stage, *SCORING}
     ours, theirs = (
@@ -98,6 +103,11 @@ def test_a_users_scans_are_listed_anew_and_not_trained_on_again(old, name):
     run, scans = old / name, only((old / name).glob("stages/phantoms-*/scans"))
     done = dist_ad("launch", f"{name}.yaml", "variants=vae", f"data.source={scans}", cwd=old)
     assert redone(done) == {"shard", *SCORING} and len(list(run.glob("stages/shard-*"))) > 1
+
+
+def test_todays_default_adds_a_unet_to_the_networks_of_0_4_0(old):
+    done = dist_ad("launch", "pet.yaml", "variants=performer", "unet.training.steps=2", cwd=old)
+    assert redone(done) == {"unet", *SCORING}
 
 
 def test_work_of_0_4_0_is_done_again_once_its_stages_version_is_raised(old, monkeypatch):

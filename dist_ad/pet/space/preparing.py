@@ -57,8 +57,8 @@ def resample(stage: Resample, context: StageContext) -> None:
     def add(views: VolumeStore, case: PetCase) -> list[str]:
         seen = view(scan := case.read(), stage.field_of_view, template)
         if scan.mask is not None and scan.mask.any():
-            outline = onto(Volume(scan.mask.astype(np.float32), scan.suv.affine), seen.grid, 0) > 0.5
-            masks.write(case.name, {"mask": outline.byte().numpy()}, {})
+            outline = onto(Volume(scan.mask.astype(np.float32), scan.suv.affine), seen.grid, 0)
+            masks.write(case.name, {"mask": (outline > outline.max() / 2).byte().numpy()}, {})
         arrays = {"pet": seen.suv.clamp(max=65504).half().numpy()}
         arrays |= {} if seen.ct is None else {"ct": seen.ct.round().short().numpy()}
         views.write(case.name, arrays, {"affine": seen.grid.affine.tolist()})

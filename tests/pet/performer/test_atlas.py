@@ -8,10 +8,10 @@ from dist_ad.bench.workloads import task_of
 from dist_ad.data.order import Draw
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.detectors.baselines.predictor import Moments
-from dist_ad.pet.detectors.performer.atlas import Atlas
-from dist_ad.pet.detectors.performer.scoring import _nearby_peak, refine_edges, surprise, weighed
+from dist_ad.pet.detectors.performer.scoring import refine_edges, surprise, weighed
 from dist_ad.pet.lesions import match
 from dist_ad.pet.settings import Growing
+from dist_ad.pet.space.atlas import Atlas
 from tests.support import tiny_job
 
 SHAPE, ORGAN, MUSCLE = (12, 12, 12), (2, 2, 2), (8, 8, 8)
@@ -44,11 +44,6 @@ def test_uptake_counts_only_where_it_is_rare_whatever_the_scans_level_and_covera
     excess = atlas(scale * scan)
     assert excess[MUSCLE] > 10 and (excess > 1.2).sum() == 1
     assert not atlas(torch.zeros(SHAPE)).any()
-
-
-def test_nearby_peaks_are_scipys():
-    values = torch.rand(5, 9, 7)
-    np.testing.assert_array_equal(_nearby_peak(values, (3, 0, 2)), ndimage.maximum_filter(values, (7, 1, 5)))
 
 
 def test_edge_refinement_ranks_a_faint_lesion_above_a_bright_ones_skirt():
