@@ -32,9 +32,14 @@ def odd_ones(scores: Mapping[str, float]) -> list[str]:
     return names[: max(np.flatnonzero(is_far[: max(1, len(names) // 10)]) + 1, default=0)]
 
 
-def by_dice(mean_dice: np.ndarray) -> float:
-    """The best rung of LADDER. Neighbours are averaged, so that a few scans cannot pick a narrow spike."""
-    return float(LADDER[ndimage.convolve1d(mean_dice, [0.25, 0.5, 0.25], mode="nearest").argmax()])
+def by_dice(mean_dice: np.ndarray, tolerance: float = 0) -> float:
+    """The best rung of LADDER. Neighbours are averaged, so that a few scans cannot pick a narrow spike.
+
+    The next one up gives fewer false positives, and is taken if it loses less than `tolerance`.
+    """
+    best = int(ndimage.convolve1d(mean_dice, [0.25, 0.5, 0.25], mode="nearest").argmax())
+    is_as_good = tolerance and best + 1 < len(LADDER) and mean_dice[best + 1] > mean_dice[best] - tolerance
+    return float(LADDER[best + bool(is_as_good)])
 
 
 def by_specificity(normal_scores: Sequence[float], specificity: float) -> float:

@@ -17,6 +17,8 @@ from dist_ad.pet.settings import Calibration, PetModelSettings
 
 #: About the size of a false positive. Lesions reach too large a fraction of larger blocks.
 BLOCK_MM = 20
+#: In a map of log odds, one rung up about halves the false positives, which is worth this much Dice.
+DICE_TOLERANCE = 0.01
 
 Json = dict[str, Any]
 
@@ -49,7 +51,7 @@ def calibrate(
     scan_threshold, how = _scan_threshold(normal, rules, even_odds)
     how["rule"] = choose_rule(rules.rule, labels)
     if how["rule"] == "masks":
-        threshold = by_dice(mean_dice := np.mean(curves, axis=0))
+        threshold = by_dice(mean_dice := np.mean(curves, axis=0), DICE_TOLERANCE if even_odds else 0)
         how |= {"scans": len(curves), "validation_dice": float(mean_dice[threshold == LADDER][0])}
     elif even_odds:
         threshold, how["rule"] = even_odds, "odds"

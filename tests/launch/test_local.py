@@ -55,6 +55,7 @@ def test_a_pet_only_model_with_exact_attention_trains_on_normal_scans_from_a_sto
     assert len(read_csv(run / "detections/scores.csv")) == 1
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_given_model(tiny_run, tmp_path):
     still = [f"{name}.training.learning_rate=1e-9" for name in ("pet_vqgan", "ct_vqgan", "performer")]
     redone(tmp_path / "run", f"init_from={tiny_run / 'model'}", "seed=5", *still)

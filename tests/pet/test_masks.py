@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from dist_ad.evaluation.calibration import LADDER, by_dice
 from dist_ad.evaluation.metrics import dice
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.calibration import calibrate
@@ -69,3 +70,10 @@ def test_a_scan_is_flagged_by_a_threshold_of_its_own_and_keeps_its_lesions_eithe
 def test_without_labels_the_thresholds_are_odds():
     found = calibrate([example(30.0, "unknown")], Calibration(), tiny_job("method=default").model)
     assert (found["threshold"], found["scan_threshold"]) == (8, 8 + math.log(20))
+
+
+@pytest.mark.parametrize(("next_dice", "tolerance", "rung"), [(0.795, 0.01, 21), (0.78, 0.01, 20), (0.795, 0, 20)])
+def test_a_higher_threshold_is_taken_where_it_costs_next_to_nothing(next_dice, tolerance, rung):
+    curve = np.zeros(len(LADDER))
+    curve[19:22] = 0.79, 0.8, next_dice
+    assert by_dice(curve, tolerance) == LADDER[rung]

@@ -92,6 +92,7 @@ def test_the_legs_of_a_total_body_scan_are_not_assessed(template):
     assert not assessed[..., :60].any() and assessed[..., 72:][suv[..., 72:] > 0.3].mean() > 0.99 and not seen.warnings
 
 
+@pytest.mark.slow
 def test_all_48_axis_orders_and_an_oblique_grid_round_trip(template):
     expected = view(SCAN, FIELD, template)
     back = to_scan(expected.suv[None], expected.grid, SCAN.suv.grid)[0][0]

@@ -81,6 +81,7 @@ def test_a_finished_study_opens_and_is_not_trained_again(old, name, store, count
 
 
 @pytest.mark.parametrize(("name", "stage", "step"), [("pet", "performer", 41), ("oct", "vqgan", 21)])
+@pytest.mark.slow
 def test_a_half_trained_run_carries_on_from_its_checkpoint(old, name, stage, step):
     run = old / f"{name}-stopped"
     dist_ad("aggregate", run / "sweep" / stage, old / "so-far")

@@ -60,6 +60,7 @@ def test_marking_and_drawing_follow_the_models_probabilities():
     assert_close(drawn.bincount(minlength=7) / 1000, expected[3], atol=1.1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_cross_attention_alone_learns_what_only_the_ct_knows():
     """Each PET token copies the CT token at the mirrored place. CT tokens are independent, so the past is no help."""
 

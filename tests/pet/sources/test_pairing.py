@@ -13,7 +13,7 @@ from dist_ad.pet.calibration import calibrate
 from dist_ad.pet.modality import PET, PetPrediction
 from dist_ad.pet.phantoms import phantom, write_scan
 from dist_ad.pet.scan import Scan
-from dist_ad.pet.settings import Calibration, Growing
+from dist_ad.pet.settings import Calibration
 from dist_ad.pet.sources.convert import convert
 from dist_ad.pipeline.evaluate import evaluate
 from dist_ad.pipeline.shard import find_cases
@@ -90,7 +90,7 @@ def test_calibration_by_masks_needs_a_mask(tmp_path):
     prediction = PetPrediction(1.0, SCAN.suv.voxels, SCAN.suv.voxels, everywhere, 0.0)
     for labels, rule in ((["lesions"], "unlabelled"), (["lesions", "normal"], "normal")):
         examples = [(label, Scan(SCAN.suv), prediction) for label in labels]
-        assert calibrate(examples, Calibration(), Growing())["calibration"]["rule"] == rule
+        assert calibrate(examples, Calibration(), tiny_job().model)["calibration"]["rule"] == rule
     for seed, split in enumerate(("train", "val")):
         write_scan(tmp_path / f"in/{split}/lymphoma/p{seed}", Scan(phantom(seed, 40, True).suv))
     shard_pet(tmp_path / "in", tmp_path / "store")

@@ -14,6 +14,7 @@ from scipy.spatial.transform import Rotation
 from dist_ad.pet.scan import BODY_SUV
 
 DIAMETER_MM, BULKY_DIAMETER_MM, BULKY_PROBABILITY = (9, 55), (55, 130), 0.06
+SLENDER_PROBABILITY = 0.25
 SUV = (2.5, 30)
 #: Wider lesions are made less faint, as faint uptake that wide is nearly always muscle or an organ.
 FAINT_RADIUS_MM = 18
@@ -24,6 +25,8 @@ LEAST_CONTRAST, LEAST_SUV = 1.6, 1.8
 #: Clinics outline a small lesion at this fraction of its peak.
 OUTLINE_FRACTION = 0.41
 SITE_STEP_MM = 12
+#: Tumours beside the bladder, the heart or a kidney are the hardest to tell, so sites there are this much likelier.
+BESIDE_HOT, HOT_ORGAN_SUV = 4, 6
 
 
 class Lesion(NamedTuple):
@@ -56,11 +59,15 @@ def make_lesion(rng: np.random.Generator, spacing_mm: np.ndarray, blur_mm: float
     halves = np.ceil((1.9 * radius + blur_mm) / spacing_mm).astype(int)
     axes = [(np.arange(-n, n + 1) + rng.uniform(-0.5, 0.5)) * mm for n, mm in zip(halves, spacing_mm, strict=True)]
     points = np.stack(np.meshgrid(*axes, indexing="ij"), -1).astype(np.float32)
-    distances = []
+    # Some grow along a wall or a vessel, and are flat or long, and bent.
+    is_slender = radius < BULKY_DIAMETER_MM[0] / 2 and rng.random() < SLENDER_PROBABILITY
+    stretch, distances = np.array([-0.8, rng.uniform(-0.4, 0.4), 0.3]) * is_slender, []
     for lobe in range(rng.choice([1, 1, 1, 2, 3, 4])):
         centre, size = (rng.uniform(-0.8, 0.8, 3) * radius, rng.uniform(0.4, 0.8)) if lobe else (np.zeros(3), 1)
-        to_unit = Rotation.random(rng=rng).as_matrix() / (size * radius * np.exp(rng.uniform(-0.4, 0.4, 3)))
-        distances.append(np.sqrt(np.square((points - centre.astype("f")) @ to_unit.astype("f")).sum(-1)))
+        to_unit = Rotation.random(rng=rng).as_matrix() / (size * radius * np.exp(stretch + rng.uniform(-0.4, 0.4, 3)))
+        own = (points - centre.astype("f")) @ to_unit.astype("f")
+        own[..., 0] += is_slender * rng.uniform(0, 2) * np.square(own[..., 2])
+        distances.append(np.sqrt(np.square(own).sum(-1)))
     depth_mm = radius * (1 - np.min(distances, 0) + rng.uniform(0, 0.2) * smooth_noise(rng, axes, 0.7 * radius))
     solid = (0.5 + depth_mm / spacing_mm.mean()).clip(0, 1)
 
@@ -90,6 +97,8 @@ def _sites(
     uptake = suv[coarse].clip(0, 3)
     body = uptake > BODY_SUV
     weights = ndimage.uniform_filter(body.astype("f"), 5) ** 4 * (0.5 + ndimage.uniform_filter(uptake, 3)) * body
+    is_hot = suv[coarse] > HOT_ORGAN_SUV
+    weights *= np.where(ndimage.maximum_filter(is_hot, 5) & ~is_hot, BESIDE_HOT, 1)
     if ct is not None:
         weights *= 1 + (ct[coarse] > 150) + (ct[coarse] < -500)
     if not (totals := weights.clip(min=0).cumsum(dtype=float))[-1]:
