@@ -67,9 +67,9 @@ class PetCohort(Cohort["PetCase"]):
                 "data.normal_only is set, and no training scan is known to be normal. "
                 "Give such scans an empty SEG.nii.gz, or put them in a folder named 'normal'."
             )
+        choose_rule(self.rule, [as_outlined(case.label, case.has_mask) for case in splits["val"]])
         if self.uses_ct and 2 * (count := sum(case.has_ct for case in kept)) < len(kept):
             raise UserError(f"Only {count} of the {len(kept)} training scans have a CT. Add more{self._without_ct}.")
-        choose_rule(self.rule, [as_outlined(case.label, case.has_mask) for case in splits["val"]])
         return splits | {"train": kept}
 
     def describe(self, training: Sequence["PetCase"]) -> dict[str, Any]:

@@ -23,7 +23,11 @@ ARCHIVE = "release-0.4.0.tar.xz"
 SCORING = {"sample", "calibrate", "detect", "evaluate", "report"}
 #: The changelog's step for a run that is to score as it did.
 AS_BEFORE = {
-    "pet": ["score.unet=false", "score.surprise_weight=0.5", "score.atlas_weight=0.33", "score.outline_mm=18"],
+    "pet": [
+        "score.unet=false",
+        "score.surprise_weight=0.5",
+        "score.atlas_weight=0.33",
+    ],
     "oct": [],
 }
 MODELS = [

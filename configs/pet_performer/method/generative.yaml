@@ -3,4 +3,3 @@ score:
   unet: false
   surprise_weight: 0.5
   atlas_weight: 0.33
-  outline_mm: 18

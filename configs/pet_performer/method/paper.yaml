@@ -4,6 +4,7 @@ performer:
     local_ct: false
 score:
   kind: kde
+  outline_mm: 0
   unet: false
 suspects:
   enabled: false

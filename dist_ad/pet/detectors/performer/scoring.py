@@ -21,7 +21,7 @@ from .vqgan import Vqgan3d
 #: Keeps the logarithm finite.
 LEAST_PROBABILITY = 1e-12
 #: Chosen on validation scans. The least score bounds how far healing can overrule the U-Net.
-EVIDENCE_WEIGHT, NEUTRAL_SCORE, LEAST_SCORE = 1.5, 5, 0.3
+NEUTRAL_SCORE, LEAST_SCORE = 5, 0.3
 
 
 def reconstruct(vqgan: Vqgan3d, tokens: Tensor, seeds: Sequence[int], decodes: int) -> Tensor:
@@ -58,7 +58,7 @@ def weighed(scores: Tensor, evidence: Tensor, weight: float) -> Tensor:
 
 def log_evidence(scores: Tensor) -> Tensor:
     """What a score adds to the log odds of a lesion."""
-    return EVIDENCE_WEIGHT * ((scores + LEAST_SCORE) / NEUTRAL_SCORE).log()
+    return ((scores + LEAST_SCORE) / NEUTRAL_SCORE).log()
 
 
 def refine_edges(scores: Tensor, excess: Tensor, radii: Sequence[int], growing: Growing) -> Tensor:

@@ -92,7 +92,7 @@ class Score(Section):
     surprise_weight: Fraction = 0
     atlas_weight: Fraction = 0
     #: Edge refinement: this near a peak, the map fades where uptake is under growing.share_of_peak of the peak's.
-    outline_mm: float = Field(0, ge=0, le=100)
+    outline_mm: float = Field(18, ge=0, le=100)
     #: Train a U-Net as `pet_unet` does, and add the score's evidence to its log odds.
     unet: bool = True
 
