@@ -28,7 +28,7 @@ def _scan_threshold(normal: Sequence[float], rules: Calibration, even_odds: floa
         specificity = min(rules.specificity, len(normal) / (len(normal) + 1))
         how = {"scan_rule": "normal", "normal_scans": len(normal), "specificity": specificity}
         return by_specificity(normal, rules.specificity), how
-    return (even_odds + math.log(SURE_ODDS), {"scan_rule": "odds"}) if even_odds else (None, {})
+    return (even_odds + math.log(SURE_ODDS), {"scan_rule": "unlabelled"}) if even_odds else (None, {})
 
 
 def calibrate(
@@ -54,7 +54,7 @@ def calibrate(
         threshold = by_dice(mean_dice := np.mean(curves, axis=0), DICE_TOLERANCE if even_odds else 0)
         how |= {"scans": len(curves), "validation_dice": float(mean_dice[threshold == LADDER][0])}
     elif even_odds:
-        threshold, how["rule"] = even_odds, "odds"
+        threshold = even_odds
     elif how["rule"] == "normal":
         threshold, how["scans"] = by_specificity(normal, rules.specificity), len(normal)
     else:
