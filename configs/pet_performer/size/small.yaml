@@ -1,4 +1,4 @@
-# Trains within 45 minutes on two cores: 8,400 tokens a scan.
+# Trains within an hour on two cores that have bf16: 8,400 tokens a scan.
 field_of_view:
   shape: [80, 56, 120]
 lpips:

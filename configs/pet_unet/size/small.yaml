@@ -1,4 +1,4 @@
-# Trains within twenty minutes on two cores.
+# Trains in about half an hour on one core.
 field_of_view:
   shape: [80, 56, 120]
 unet:
