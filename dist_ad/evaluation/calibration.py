@@ -48,6 +48,11 @@ def by_specificity(normal_scores: Sequence[float], specificity: float) -> float:
     return float(sorted(normal_scores)[rank - 1])
 
 
+def vouched_specificity(normal_scans: int, specificity: float) -> float:
+    """What `by_specificity` can promise from so many scans."""
+    return min(specificity, normal_scans / (normal_scans + 1))
+
+
 def by_youden(normal_scores: Sequence[float], abnormal_scores: Sequence[float]) -> float:
     """The most sensitivity plus specificity, midway between the two scores on either side of it."""
     levels = np.unique([*normal_scores, *abnormal_scores])

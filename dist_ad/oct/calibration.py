@@ -7,7 +7,7 @@ import numpy as np
 
 from dist_ad.data.case import Label
 from dist_ad.errors import UserError, log
-from dist_ad.evaluation.calibration import by_specificity, by_youden
+from dist_ad.evaluation.calibration import by_specificity, by_youden, vouched_specificity
 from dist_ad.evaluation.metrics import PooledPrecision, auroc
 from dist_ad.oct.scan import BScan
 from dist_ad.oct.settings import Calibration
@@ -39,7 +39,7 @@ def calibrate(examples: Iterable[tuple[Label, BScan, Prediction]], settings: Cal
         how |= {"rule": "youden", "auroc": auroc(normal + abnormal, [False] * len(normal) + [True] * len(abnormal))}
     else:
         threshold = by_specificity(normal, settings.specificity)
-        how |= {"rule": "normal", "specificity": min(settings.specificity, len(normal) / (len(normal) + 1))}
+        how |= {"rule": "normal", "specificity": vouched_specificity(len(normal), settings.specificity)}
         if how["specificity"] < settings.specificity:
             log.warning(f"{len(normal)} normal scans can vouch for a specificity of {how['specificity']:.3f} at most.")
     if uses_labels and pixels["masked"].value() is not None:

@@ -8,7 +8,14 @@ import numpy as np
 
 from dist_ad.data.case import Label
 from dist_ad.errors import log
-from dist_ad.evaluation.calibration import LADDER, block_peaks, by_dice, by_robust_tail, by_specificity
+from dist_ad.evaluation.calibration import (
+    LADDER,
+    block_peaks,
+    by_dice,
+    by_robust_tail,
+    by_specificity,
+    vouched_specificity,
+)
 from dist_ad.pet.cohort import as_outlined, choose_rule
 from dist_ad.pet.lesions import SURE_ODDS, dice_by_threshold
 from dist_ad.pet.modality import PetPrediction
@@ -25,7 +32,7 @@ Json = dict[str, Any]
 
 def _scan_threshold(normal: Sequence[float], rules: Calibration, even_odds: float | None) -> tuple[float | None, Json]:
     if normal and rules.rule != "unlabelled":
-        specificity = min(rules.specificity, len(normal) / (len(normal) + 1))
+        specificity = vouched_specificity(len(normal), rules.specificity)
         how = {"scan_rule": "normal", "normal_scans": len(normal), "specificity": specificity}
         return by_specificity(normal, rules.specificity), how
     return (even_odds + math.log(SURE_ODDS), {"scan_rule": "unlabelled"}) if even_odds else (None, {})

@@ -21,7 +21,7 @@ from dist_ad.pet.settings import PetModelSettings
 from dist_ad.pet.space import readings
 from dist_ad.pet.space.registration import Fit, Sketch, register, sketch
 from dist_ad.pet.space.template import Template
-from dist_ad.pet.space.view import to_scan
+from dist_ad.pet.space.view import field_box, to_scan
 from dist_ad.pet.space.view import view as in_field_of_view
 from dist_ad.pipeline.predictor import Options, Predictor
 
@@ -88,7 +88,7 @@ class PetPredictor(Predictor[Scan, Scan, PetPrediction, PetPrediction]):
         """At the heights that the model has learned. Below them it finds nothing new, but finishes an outline."""
         planes = self.settings.field_of_view.shape[2]
         learned = self.template.learned_planes(planes, bool(self.margin_step)) if self.template else slice(0, planes)
-        margin = seen.shape[2] - planes
+        margin = field_box(seen.shape, self.settings.field_of_view.shape)[2].start
         learned = slice(learned.start + margin, learned.stop + margin)
         values, assessed = to_scan(maps, seen, own, learned)
         if margin and (even_odds := self.settings.even_odds):

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from dist_ad.api import load_model
+from dist_ad.api import UserError, load_model
 from dist_ad.files import read_json
 from dist_ad.imaging.volume import Volume
 from dist_ad.pet.phantoms import phantom, write_scan
@@ -73,6 +73,11 @@ def test_the_performers_model_takes_a_scan_without_ct_and_assesses_it_to_the_edg
     suv[10:, 5:7, 20:22] = 0.6
     result = model.score(Scan(Volume(suv, scan.suv.affine)))
     assert result.assessed[..., 20:22][suv[..., 20:22] > BODY_SUV].all()
+
+
+def test_a_performer_without_a_unet_still_refuses_a_scan_without_ct(tiny_run):
+    with pytest.raises(UserError, match="This model attends to CT"):
+        load_model(tiny_run / "model").score(Scan(phantom(0, 25, with_lesions=False).suv))
 
 
 def test_tensorboard_shows_healed_pictures_and_dice_of_both_networks(joined_run):
